@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ArchkilnError", "DriverError", "ImageError", "UnsupportedError"]
 
-_SUBMODULES = ("emulator", "launch", "nn", "ops", "reference")
+_SUBMODULES = ("checkpoints", "emulator", "integrations", "launch", "nn", "ops", "reference")
 _HOMES = {
     "supports": "runtime.support",
     "int8_attention": "ops.int8_attention",
