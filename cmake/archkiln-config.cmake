@@ -6,10 +6,6 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
 
-foreach(option IN ITEMS TARGETS OPS CROSS_RUN JOBS)
-  set(ARCHKILN_${option} "" CACHE STRING "As `archkiln build` takes it; see docs/building.md")
-endforeach()
-
 function(archkiln_add_module)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" "PACKAGE" "")
   if(NOT CMAKE_GENERATOR STREQUAL "Ninja")
@@ -25,25 +21,43 @@ function(archkiln_add_module)
   set(kiln "${CMAKE_CURRENT_BINARY_DIR}/kiln")
   set(step "${Python_EXECUTABLE}" "${compiler}/steps")
 
+  # Each is a CMake variable, or else an environment variable. See docs/building.md.
+  foreach(name IN ITEMS TARGETS OPS CROSS_RUN JOBS LINE WHEEL IMAGES)
+    if(NOT DEFINED ARCHKILN_${name})
+      set(ARCHKILN_${name} "$ENV{ARCHKILN_${name}}")
+    endif()
+    string(TOLOWER "${name}" option)
+    string(REPLACE ";" " " value "${ARCHKILN_${name}}")
+    list(APPEND options "--${option}=${value}")
+  endforeach()
+
   file(GLOB declarations CONFIGURE_DEPENDS
        "${PROJECT_SOURCE_DIR}/arch_matrix.toml" "${PROJECT_SOURCE_DIR}/src/ops/*/op.toml")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations})
   execute_process(
     COMMAND ${step} configure "${kiln}" "--project=${PROJECT_SOURCE_DIR}" "--include=${root}/src"
-            "--package=${arg_PACKAGE}" "--targets=${ARCHKILN_TARGETS}" "--ops=${ARCHKILN_OPS}"
-            "--cross-run=${ARCHKILN_CROSS_RUN}" "--jobs=${ARCHKILN_JOBS}"
+            "--package=${arg_PACKAGE}" ${options}
     RESULT_VARIABLE failed)
   if(failed)
     message(FATAL_ERROR "archkiln could not plan this build; the cause is above")
   endif()
   include("${kiln}/units.cmake")
 
+  set(packed "${kiln}/packed/images/manifest.json")
+  if(ARCHKILN_IMAGES)
+    # Ninja does not know when images that came from elsewhere change.
+    file(REMOVE "${packed}")
+  endif()
   add_custom_command(
-    OUTPUT "${kiln}/images/manifest.json"
-    COMMAND ${step} manifest "${kiln}" "${CMAKE_BINARY_DIR}/.ninja_log"
-    DEPENDS "${kiln}/plan.json" ${images}
-    COMMENT "manifest" VERBATIM)
-  add_custom_target(${arg_PACKAGE}_images ALL DEPENDS "${kiln}/images/manifest.json")
+    OUTPUT "${packed}"
+    COMMAND ${step} pack "${kiln}" "${CMAKE_BINARY_DIR}/.ninja_log"
+    DEPENDS "${kiln}/plan.json" "${kiln}/origin.json" ${linked}
+    COMMENT "pack the images" VERBATIM)
+  add_custom_target(${arg_PACKAGE}_images ALL DEPENDS "${packed}")
+  install(DIRECTORY "${kiln}/packed/" DESTINATION ${arg_PACKAGE})
+  if(ARCHKILN_LINE)
+    return()
+  endif()
 
   set(module ${arg_PACKAGE}_launch)
   nanobind_add_module(${module} NOMINSIZE BACKEND_MODULE nanobind_backend
@@ -53,9 +67,14 @@ function(archkiln_add_module)
   target_compile_features(${module} PRIVATE cxx_std_20)
   # Rules are evaluated on whatever sizes a caller passes.
   target_compile_options(${module} PRIVATE $<$<CXX_COMPILER_ID:GNU,Clang>:-fwrapv>)
+  target_compile_options(${module} PRIVATE $<$<CXX_COMPILER_ID:MSVC>:/bigobj>)
   set_target_properties(${module} PROPERTIES OUTPUT_NAME launch JOB_POOL_COMPILE archkiln)
 
   install(TARGETS ${module} LIBRARY DESTINATION ${arg_PACKAGE})
+  if(ARCHKILN_WHEEL AND LINUX)
+    # conda's compilers write their own folder into every library.
+    set(installed "\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${arg_PACKAGE}")
+    install(CODE "file(RPATH_REMOVE FILE \"${installed}/$<TARGET_FILE_NAME:${module}>\")")
+  endif()
   install(FILES "${kiln}/launch.pyi" DESTINATION ${arg_PACKAGE})
-  install(FILES "${kiln}/images/manifest.json" ${images} DESTINATION ${arg_PACKAGE}/images)
 endfunction()

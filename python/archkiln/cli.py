@@ -5,14 +5,14 @@ import json
 import sys
 from collections.abc import Sequence
 
-from archkiln.commands import bench, build, info, plan, verify
+from archkiln.commands import bench, build, images, index, info, new, plan, release, verify
 from archkiln.errors import ArchkilnError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="archkiln", description="Build and inspect GPU kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (plan, build, verify, info, bench):
+    for command in (info, bench, new, plan, build, verify, images, release, index):
         name = command.__name__.rpartition(".")[2]
         options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         options.add_argument("--json", action="store_true", help="print JSON")

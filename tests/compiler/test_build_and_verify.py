@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -62,14 +63,14 @@ def builds(tmp_path_factory):
         results[name] = {
             "site": root / name,
             "compiled": compiled,
-            "wheel": shutil.copy(wheel, root / f"{name}.whl"),
+            "wheel": shutil.copy(wheel, tmp_path_factory.mktemp(name)),
         }
     return results
 
 
 @pytest.fixture
 def images(builds, tmp_path):
-    return shutil.copytree(builds["cold"]["site"] / "toy/images", tmp_path / "images")
+    return shutil.copytree(builds["cold"]["site"] / "toy", tmp_path / "toy") / "images"
 
 
 def rewrite_manifest(images, change):
@@ -170,7 +171,7 @@ def wide(manifest):
             lambda m, t: wide(m)["builds"][t["name"]].update(shared_bytes=10**6),
             "shared_bytes, over",
         ),
-        (lambda m, t: wide(m)["builds"][t["name"]].update(seconds=31), "over the budget of 30 s"),
+        (lambda m, t: m.update(unit_seconds=0), "over the budget of 0 s"),
     ],
 )
 def test_a_binary_that_disagrees_with_its_plan_is_caught(images, capsys, target, change, expected):
@@ -200,8 +201,21 @@ def test_damaged_images_are_caught(images, capsys, backend, file):
     assert [found.split(" ")[-1] for found in problems(capsys, images)] == ["again.", "manifest"]
 
 
+def test_an_offset_that_misses_its_fatbin_is_caught(images, capsys):
+    def shift(manifest):
+        manifest["images"]["triple"]["cuda"]["spans"]["sm90"]["triple_wide_float32"][0] += 8
+
+    rewrite_manifest(images, shift)
+    assert "on sm90: triple_wide_float32 has no fatbin at byte" in problems(capsys, images)[0]
+
+
+def test_a_package_from_an_older_archkiln_is_explained(images, capsys):
+    rewrite_manifest(images, lambda manifest: manifest.pop("format"))
+    assert "Build that package again" in run_json(capsys, "verify", images)[1]["error"]
+
+
 def test_a_truncated_wheel_is_explained(builds, tmp_path, capsys):
-    (tmp_path / "cut.whl").write_bytes(builds["cold"]["wheel"].read_bytes()[:-100])
+    (tmp_path / "cut.whl").write_bytes(Path(builds["cold"]["wheel"]).read_bytes()[:-100])
     status, result, _ = run_json(capsys, "verify", tmp_path / "cut.whl")
     assert status == 2
     assert "not a whole wheel" in result["error"]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from archkiln.cli import main
@@ -21,12 +23,37 @@ GIB = 2**30
         ("GFX1100", ["gfx1100"]),
         ("8.0;9.0a+PTX;12.0", ["sm80", "sm90", "sm120"]),
         (' "sm90a, gfx1201:xnack-  90-real,"', ["gfx1201", "sm90"]),
-        ("8.6 8.9", ["sm80"]),
+        ("8.6 8.9", ["sm80", "sm89"]),
+        ("10.3", ["sm100"]),
         ("hip", ["gfx1030", "gfx1100", "gfx1200", "gfx1201"]),
     ],
 )
 def test_targets_as_people_type_them(typed, expected):
     assert [target.name for target in MATRIX.select(typed)] == expected
+
+
+def test_a_device_goes_to_its_own_target_where_that_is_built():
+    def server(device, typed):
+        return [target.name for target in MATRIX.select(typed) if device in target.serves]
+
+    assert server("sm89", "all") == server("sm86", "release") == ["sm80"]
+    assert server("sm89", "release") == ["sm89"]
+
+
+def test_a_sibling_inherits_all_but_its_architecture():
+    sibling, model = MATRIX.targets["gfx1103"], MATRIX.targets["gfx1100"]
+    assert (sibling.arch, sibling.serves) == ("gfx1103", ("gfx1103",))
+    assert (sibling.features, sibling.release_only) == (model.features, True)
+    assert sibling.limits == replace(model.limits, block_registers=131072)
+
+
+def test_the_matrix_of_the_first_release_still_opens(project, capsys):
+    text = (project / "arch_matrix.toml").read_text()
+    expected = run_json(capsys, "plan", "--project", project)[1]
+    (project / "arch_matrix.toml").write_text(text[: text.index("\n[targets]\n")])
+    plan = run_json(capsys, "plan", "--project", project)[1]
+    assert plan == expected | {"jobs": {"images": [], "wheels": []}}
+    assert "wheels: missing" in run_json(capsys, "release", "--project", project)[1]["error"]
 
 
 @pytest.mark.parametrize(

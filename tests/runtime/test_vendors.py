@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from archkiln.compiler.toolchain import find_compiler
 from archkiln.emulator.driver import STATUS_CODES
 from archkiln.runtime import cuda
+from archkiln.runtime.bundle import bundle_entries
 from archkiln.runtime.driver import RELAXED_CAPTURE
 from archkiln.runtime.hip import DeviceProperties
 from support.machines import MANIFEST
@@ -138,18 +140,25 @@ except DriverError as error:
     )
 
 
+@pytest.mark.skipif(not shutil.which("clang-offload-bundler-22"), reason="run `ci/setup vendor`")
+def test_clangs_bundler_reads_our_compressed_bundles(tmp_path):
+    file = MANIFEST.folder / MANIFEST.data["images"]["int8_linear"]["hip"]["file"]
+    command = ["clang-offload-bundler-22", "--unbundle", "--type=o", "--verbose", f"--input={file}"]
+    command += ["--targets=hipv4-amdgcn-amd-amdhsa--gfx1201", f"--output={tmp_path / 'code'}"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "Hashes match: Yes" in said
+    image = MANIFEST.image("int8_linear", "hip")
+    assert (tmp_path / "code").read_bytes() == image[bundle_entries(image)["gfx1201"]]
+
+
 @needs_rocm
-def test_rocms_code_object_manager_finds_every_kernel():
+def test_rocms_code_object_manager_finds_every_kernel(tmp_path):
     # In a process of its own, since comgr brings an LLVM.
     script = Path(__file__).with_name("read_with_comgr.py")
     targets = [target for target in MANIFEST.targets if target["backend"] == "hip"]
-    for op, images in MANIFEST.data["images"].items():
-        command = [
-            sys.executable,
-            script,
-            ROCM / "libamd_comgr.so.2",
-            MANIFEST.folder / images["hip"]["file"],
-        ]
+    for op in MANIFEST.data["ops"]:
+        (tmp_path / op).write_bytes(MANIFEST.image(op, "hip"))
+        command = [sys.executable, script, ROCM / "libamd_comgr.so.2", tmp_path / op]
         found = json.loads(
             subprocess.check_output([*command, *(target["arch"] for target in targets)])
         )

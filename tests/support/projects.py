@@ -15,6 +15,7 @@ def toy_project(folder):
     """The real matrix with one small op, built against the installed archkiln."""
     shutil.copytree(TOY, folder)
     shutil.copy(REPOSITORY / "arch_matrix.toml", folder)
+    # As projects written for the first release include it.
     package = Path(archkiln.__file__).parent / "share" / "cmake" / "archkiln-config.cmake"
     (folder / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.26)\nproject(toy LANGUAGES CXX)\n"

@@ -7,7 +7,6 @@ import torch
 
 from archkiln.bench.suite import Suite
 from archkiln.commands.output import Outcome, table
-from archkiln.emulator.estimate import CARDS
 from archkiln.emulator.session import device
 from archkiln.errors import ArchkilnError
 
@@ -41,7 +40,7 @@ def estimate_suites(chosen: dict[str, Suite], dtype: str, target: str) -> Outcom
         )
     if not sections:
         raise ArchkilnError(f"{', '.join(chosen)} can be timed, but not estimated")
-    card = CARDS[gpu.target].name
+    card = gpu.card
     caption = f"Estimates for {gpu.target} ({card}), {dtype}. They are modelled, not measured."
     header = {"estimate": True, "target": gpu.target, "card": card, "dtype": dtype}
     return Outcome(header | {"suites": data}, "\n\n".join([caption, *sections]))

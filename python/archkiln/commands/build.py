@@ -4,13 +4,14 @@ import argparse
 import time
 from pathlib import Path
 
+from archkiln.commands import options as shared
 from archkiln.commands import plan
 from archkiln.commands.output import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     plan.add_arguments(parser)
-    parser.add_argument("--jobs", default="", help="default: what the cores and memory allow")
+    shared.add(parser, "jobs")
     parser.add_argument("--out", type=Path, help="the wheel's folder (default: PROJECT/dist)")
 
 
@@ -31,7 +32,8 @@ def run(options: argparse.Namespace) -> Outcome:
     ops = select_ops(launches, " ".join(options.ops))
     # Each selection has a folder, so that building one never makes Ninja forget another.
     parts = ["cross"] if options.cross_run else []
-    parts += [target.name for target in chosen.targets] if chosen.left_out else ["all"]
+    whole = chosen.targets == matrix.select("all")
+    parts += ["all"] if whole else [target.name for target in chosen.targets]
     parts += [] if ops == select_ops(launches, "all") else ops
     folder = Path("build", "-".join(parts)[:200])
 
@@ -42,7 +44,7 @@ def run(options: argparse.Namespace) -> Outcome:
         make_plan(matrix, launches, chosen.targets, " ".join(ops))
 
     defines = {
-        "TARGETS": targets.replace(";", " "),
+        "TARGETS": targets,
         "OPS": " ".join(ops),
         "CROSS_RUN": options.cross_run,
         "JOBS": options.jobs,

@@ -1,25 +1,21 @@
 """Show what is built for each op and target, and which rule prunes the rest."""
 
+from __future__ import annotations
+
 import argparse
 from collections import defaultdict
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from archkiln.commands import options as shared
 from archkiln.commands.output import Outcome, table
+
+if TYPE_CHECKING:
+    from archkiln.compiler.matrix import Matrix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    parser.add_argument("--project", type=Path, default=Path(), help="the folder of the matrix")
-    parser.add_argument("--targets", metavar="T", **listed, help="sm_90, 9.0, gfx1100, hip, all")
-    parser.add_argument("--ops", metavar="OP", **listed, help="these, and the ops that they call")
-    parser.add_argument(
-        "--cross-run",
-        metavar="T",
-        default="",
-        help="compile this target's instances for the matrix's cross_run_host",
-    )
+    shared.add(parser, "project", "targets", "ops", "cross-run")
 
 
 def run(options: argparse.Namespace) -> Outcome:
@@ -69,4 +65,23 @@ def run(options: argparse.Namespace) -> Outcome:
     )
     sections.append(table(["built", *names], counts))
     data = {"targets": [asdict(target) for target in plan.targets], "ops": ops}
+    data["jobs"] = _jobs(matrix, names)
     return Outcome(data, "\n\n".join(sections))
+
+
+def _jobs(matrix: Matrix, targets: list[str]) -> dict[str, list[dict[str, str]]]:
+    """What workflows fan out over."""
+    release = matrix.release
+    return {
+        "images": [
+            {"line": line.name, "target": target.name}
+            for line in release.lines.values()
+            for target in matrix.targets_of(line)
+            if target.name in targets
+        ],
+        "wheels": [
+            {"wheel": wheel, "platform": platform.tag, "runner": platform.runner}
+            for wheel in release.wheels
+            for platform in release.platforms.values()
+        ],
+    }

@@ -1,12 +1,10 @@
-"""Read finished fat binaries, and check every kernel in them."""
+"""Check a finished wheel, and every kernel in it."""
 
 import argparse
-import zipfile
 from dataclasses import asdict
 from pathlib import Path
 
 from archkiln.commands.output import Outcome, table
-from archkiln.errors import ImageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,44 +15,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a wheel or a folder of images (default: in a project, the newest wheel in dist/; "
         "elsewhere, the installed package)",
     )
+    parser.add_argument(
+        "--no-disassembly",
+        action="store_true",
+        help="check everything but the kernels' code, which needs the vendors' tools",
+    )
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    from archkiln.compiler.plan import MATRIX_FILE
+    from archkiln.compiler.matrix import MATRIX_FILE
     from archkiln.compiler.verify import verify
+    from archkiln.compiler.wheel_checks import verify_wheel
     from archkiln.runtime.manifest import Manifest
     from archkiln.runtime.module import module_of
 
     built = list(Path("dist").glob("*.whl")) if Path(MATRIX_FILE).is_file() else []
     source = options.wheel or max(built, key=lambda wheel: wheel.stat().st_mtime, default=None)
-    try:
-        manifest = Manifest(_images_folder(source)) if source else module_of().manifest
-        report = verify(manifest)
-    except zipfile.BadZipFile as error:
-        raise ImageError(f"{source} is not a whole wheel: {error}") from None
+    disassemble = not options.no_disassembly
+    if source and not source.is_dir():
+        report = verify_wheel(source, disassemble=disassemble)
+    else:
+        manifest = Manifest(source) if source else module_of().manifest
+        report, source = verify(manifest, disassemble=disassemble), manifest.folder
 
     headings = ("op", "target", "kernels", "registers", "shared", "bytes", "compile s", "slowest s")
     rows = [
         (
             *(row.op, row.target, row.kernels, row.registers, row.shared_bytes, row.code_bytes),
-            *(f"{row.compile_seconds:.1f}", f"{row.slowest_unit_seconds:.1f}"),
+            *(f"{s:.1f}" if s else "-" for s in (row.compile_seconds, row.slowest_unit_seconds)),
         )
         for row in report.rows
     ]
     kernels = sum(row.kernels for row in report.rows)
     verdict = [f"FAILED {problem}" for problem in report.problems] or [
-        f"{kernels} kernels verified"
+        f"{kernels} kernels verified" if disassemble else "whole; its kernels were not read"
     ]
-    name = str(source or manifest.folder)
-    text = "\n".join([name, table(headings, rows, left=2), *verdict])
-    return Outcome({"source": name, **asdict(report)}, text, ok=not report.problems)
-
-
-def _images_folder(source: Path) -> Path | zipfile.Path:
-    if source.is_dir():
-        return source
-    wheel = zipfile.ZipFile(source)
-    for name in wheel.namelist():
-        if name.endswith("/images/manifest.json"):
-            return zipfile.Path(wheel, name.removesuffix("manifest.json"))
-    raise ImageError(f"{source} has no images/manifest.json, so archkiln did not build it")
+    text = "\n".join([str(source), *([table(headings, rows, left=2)] if rows else []), *verdict])
+    return Outcome({"source": str(source), **asdict(report)}, text, ok=not report.problems)

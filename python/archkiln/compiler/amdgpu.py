@@ -1,7 +1,6 @@
-"""Read AMD offload bundles and the code objects in them."""
+"""Read AMD code objects."""
 
 import io
-import struct
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,8 @@ import msgpack
 from elftools.elf.elffile import ELFFile
 
 from archkiln.compiler.toolchain import llvm_tool, run_tool
-from archkiln.errors import ImageError
 
-BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 _METADATA_NOTE = 32  # NT_AMDGPU_METADATA
-
-
-def bundle_entries(bundle: bytes | memoryview) -> dict[str, slice]:
-    """Where each architecture's code object lies. Only the bundle's header is read."""
-    if bytes(bundle[: len(BUNDLE_MAGIC)]) != BUNDLE_MAGIC:
-        raise ImageError("not a clang offload bundle")
-    (count,) = struct.unpack_from("<Q", bundle, len(BUNDLE_MAGIC))
-    position = len(BUNDLE_MAGIC) + 8
-    entries = {}
-    for _ in range(count):
-        offset, size, name_size = struct.unpack_from("<QQQ", bundle, position)
-        position += 24 + name_size
-        name = bytes(bundle[position - name_size : position]).decode()
-        if not name.startswith("host"):
-            entries[name.partition("--")[2]] = slice(offset, offset + size)
-    return entries
 
 
 def kernel_metadata(code_object: bytes) -> dict[str, dict[str, Any]]:

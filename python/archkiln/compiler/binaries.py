@@ -8,6 +8,7 @@ from pathlib import Path
 
 from archkiln.compiler import amdgpu
 from archkiln.compiler.toolchain import cuda_tool, run_tool
+from archkiln.runtime.bundle import bundle_entries
 
 # From sm90 on, the driver's reserved kilobyte is counted in a kernel's static shared memory.
 _RESERVED_SHARED_BYTES = 1024
@@ -26,7 +27,7 @@ class KernelCode:
 def split_image(backend: str, image: bytes) -> list[tuple[str, bytes]]:
     """Each piece of machine code, with its architecture."""
     if backend == "hip":
-        return [(arch, image[span]) for arch, span in amdgpu.bundle_entries(image).items()]
+        return [(arch, image[span]) for arch, span in bundle_entries(image).items()]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "image.fatbin").write_bytes(image)
         run_tool(cuda_tool("cuobjdump"), "--extract-elf", "all", "image.fatbin", cwd=folder)

@@ -6,14 +6,13 @@ from itertools import product
 from pathlib import Path
 
 from archkiln.compiler.cases import find_case
-from archkiln.compiler.matrix import Matrix, Target, load_matrix
+from archkiln.compiler.matrix import MATRIX_FILE, Matrix, Target, load_matrix
 from archkiln.compiler.model import Kernel, Launch, Schedule
 from archkiln.compiler.op_file import load_ops
 from archkiln.errors import DeclarationError
 from archkiln.expressions import Expression, all_of, any_of
 from archkiln.names import split_list, suggest
 
-MATRIX_FILE = "arch_matrix.toml"
 OPS_FOLDER = "src/ops"
 STAMP_FILE = "planned"  # in the generated folder, written whenever it is known to be current
 

@@ -6,6 +6,8 @@ from archkiln.compiler.matrix import Matrix, Target
 from archkiln.compiler.toolchain import Compiler, find_compiler, missing_compiler
 from archkiln.errors import BuildError, DeclarationError
 
+_RELEASE_ONLY = "only in release wheels, or when named in ARCHKILN_TARGETS"
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -25,7 +27,11 @@ def wanted_targets(matrix: Matrix, typed: str, cross_run: str) -> list[Target]:
 def select(matrix: Matrix, typed: str, cross_run: str) -> Selection:
     """Targets without a compiler are left out, unless they were asked for by name."""
     wanted = {target.name: target for target in wanted_targets(matrix, typed, cross_run)}
-    left_out = {name: "not selected" for name in matrix.targets if name not in wanted}
+    left_out = {
+        name: _RELEASE_ONLY if target.release_only else "not selected"
+        for name, target in matrix.targets.items()
+        if name not in wanted
+    }
     compilers = {}
     problems = {}
     for name, target in wanted.items():

@@ -19,7 +19,7 @@ INSTALL_HINTS = {
     "cuda": "install the CUDA toolkit or NVIDIA's nvidia-cuda-nvcc package, or set ARCHKILN_NVCC",
     "hip": "install clang-22 and lld-22, or set ARCHKILN_CLANG",
 }
-_COMPILER_NAMES = {"cuda": "nvcc", "hip": "clang with ld.lld and clang-offload-bundler"}
+_COMPILER_NAMES = {"cuda": "nvcc", "hip": "clang with ld.lld"}
 _CLANG_RELEASES = range(30, 16, -1)
 
 Version = tuple[int, ...]
@@ -45,9 +45,13 @@ def run_tool(*command: str | Path, cwd: str | None = None) -> str:
     return done.stdout
 
 
-@cache
 def find_compiler(backend: str) -> Compiler | None:
-    if override := os.environ.get(OVERRIDES[backend]):
+    return _find_compiler(backend, os.environ.get(OVERRIDES[backend]))
+
+
+@cache
+def _find_compiler(backend: str, override: str | None) -> Compiler | None:
+    if override:
         path = shutil.which(override)
         if path is None:
             raise BuildError(f"{OVERRIDES[backend]} is {override!r}, which is not a program")
@@ -59,7 +63,7 @@ def find_compiler(backend: str) -> Compiler | None:
     for name in [*(f"clang-{release}" for release in _CLANG_RELEASES), "amdclang", "clang"]:
         if clang := _first_program(name, [*_path_folders(), *rocm]):
             found = _identify(clang)
-            if found.beside("ld.lld") and found.beside("clang-offload-bundler"):
+            if found.beside("ld.lld"):
                 return found
     return None
 

@@ -1,5 +1,6 @@
 """Check finished fat binaries against the manifest that ships with them."""
 
+import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ from elftools.common.exceptions import ELFError
 from archkiln.compiler.binaries import KernelCode, read_kernels, split_image
 from archkiln.compiler.toolchain import cuda_tool, llvm_tool
 from archkiln.errors import ArchkilnError
-from archkiln.runtime.manifest import MANIFEST_FILE, Manifest
+from archkiln.runtime.manifest import MANIFEST_FILE, TIMES_FILE, Manifest
 
+_FATBIN_MAGIC = b"\x50\xed\x55\xba\1\0"  # with its version; then the header's size and the rest's
 _WAVE = 32
 _REGISTER_GRANULE = 8
 
@@ -38,18 +40,25 @@ class Report:
     problems: list[str]
 
 
-def verify(manifest: Manifest) -> Report:
+def verify(manifest: Manifest, *, disassemble: bool = True) -> Report:
+    """Without `disassemble` it needs no vendor's tool, and checks only that each image is whole."""
     problems = []
     work = []
     for op, backend in product(manifest.data["ops"], manifest.data["compilers"]):
-        # Found first, since a missing tool is no fault of the image.
-        llvm_tool("llvm-objdump") if backend == "hip" else cuda_tool("nvdisasm")
+        if disassemble:
+            # Found first, since a missing tool is no fault of the image.
+            llvm_tool("llvm-objdump") if backend == "hip" else cuda_tool("nvdisasm")
         targets = [target for target in manifest.targets if target["backend"] == backend]
         image = manifest.data["images"][op].get(backend)
         try:
-            code = split_image(backend, manifest.image(op, backend)) if image else []
+            data = manifest.image(op, backend) if image else b""
+            code = split_image(backend, data) if image and disassemble else []
         except (ArchkilnError, struct.error) as error:
             problems.append(f"{op}: {error}")
+            continue
+        if image and backend == "cuda":
+            problems += _span_faults(manifest, op, data)
+        if not disassemble:
             continue
         for arch in sorted({arch for arch, _ in code} - {target["arch"] for target in targets}):
             problems.append(f"{image['file']}: holds code for {arch}, which is not planned")
@@ -60,14 +69,37 @@ def verify(manifest: Manifest) -> Report:
     ):
         problems.append(f"{name}: not in the manifest")
 
+    # A wheel packed from images that were compiled elsewhere has no times.
+    package: Any = manifest.folder.parent
+    times = package / TIMES_FILE
+    seconds = json.loads(times.read_bytes()) if times.is_file() else {}
     with ThreadPoolExecutor() as pool:
-        rows = list(pool.map(lambda job: _check_target(manifest, *job), work))
+        rows = list(pool.map(lambda job: _check_target(manifest, seconds, *job), work))
     return Report(rows, problems + [f"{r.op} on {r.target}: {p}" for r in rows for p in r.problems])
 
 
-def _check_target(manifest: Manifest, op: str, target: dict[str, Any], code: list[bytes]) -> Row:
+def _span_faults(manifest: Manifest, op: str, image: bytes) -> list[str]:
+    """A launch hands the driver whatever lies at the manifest's offset."""
+    faults = []
+    for target, spans in manifest.data["images"][op]["cuda"]["spans"].items():
+        for name, (offset, size) in spans.items():
+            header = _FATBIN_MAGIC + struct.pack("<HQ", 16, max(size - 16, 0))
+            if not image.startswith(header, offset) or offset + size > len(image):
+                faults.append(f"{op} on {target}: {name} has no fatbin at byte {offset}")
+    return faults
+
+
+def _check_target(
+    manifest: Manifest,
+    seconds: dict[str, dict[str, float]],
+    op: str,
+    target: dict[str, Any],
+    code: list[bytes],
+) -> Row:
     planned = {
-        i["name"]: i["builds"][target["name"]] for i in manifest.instances(target["name"], op)
+        i["name"]: i["builds"][target["name"]]
+        | {"seconds": seconds.get(i["name"], {}).get(target["name"], 0.0)}
+        for i in manifest.instances(target["name"], op)
     }
     row = Row(op, target["name"], code_bytes=sum(map(len, code)))
     found: dict[str, KernelCode] = {}

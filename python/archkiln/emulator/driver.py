@@ -8,9 +8,9 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-from archkiln.compiler.amdgpu import bundle_entries
 from archkiln.emulator.program import Kernel, Program
 from archkiln.errors import DriverError
+from archkiln.runtime.bundle import bundle_entries
 from archkiln.runtime.driver import DeviceInfo
 from archkiln.runtime.hip import DeviceProperties, HipDriver
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fnmatch import fnmatch
 
 from archkiln.emulator.counters import Counters
 from archkiln.emulator.dispatch import MAX_LDS_BYTES, Dim3, waves_per_workgroup
@@ -35,6 +36,13 @@ CARDS = {
     "gfx1200": Card("Radeon RX 9060 XT", 32, 3.13e9, 320e9, 1536, 24),
     "gfx1201": Card("Radeon RX 9070 XT", 64, 2.97e9, 640e9, 1536, 24),
 }
+_FAMILIES = {"gfx103[0-6]": "gfx1030", "gfx11[05][0-3]": "gfx1100"}
+
+
+def reference_card(arch: str) -> Card | None:
+    """A sibling runs as its family's card, and its estimates are for that card."""
+    family = next((name for pattern, name in _FAMILIES.items() if fnmatch(arch, pattern)), arch)
+    return CARDS.get(family)
 
 
 @dataclass(frozen=True)
@@ -91,11 +99,11 @@ def estimate(
     dynamic_lds_bytes: int,
 ) -> Estimate:
     """Scales `counters`, which came from `workgroups_run` workgroups, up to the whole grid."""
-    if kernel.arch not in CARDS:
+    if (card := reference_card(kernel.arch)) is None:
         raise InvalidLaunchError(f"{kernel.label}: the target has no reference card")
     if workgroups_run < 1:
         raise ValueError("an estimate needs at least one workgroup to have run")
-    card, workgroups, waves = CARDS[kernel.arch], math.prod(grid), waves_per_workgroup(block)
+    workgroups, waves = math.prod(grid), waves_per_workgroup(block)
     scale = workgroups / workgroups_run
     # A workgroup lives on one processor: a pair of compute units, or one alone in CU mode.
     cus = 2 if kernel.descriptor.rsrc1 & _WORKGROUP_PROCESSOR_MODE else 1

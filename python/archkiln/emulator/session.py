@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from archkiln.emulator import machine
 from archkiln.emulator.counters import Counters
 from archkiln.emulator.driver import Request, StandInHip
-from archkiln.emulator.estimate import CARDS, Estimate, estimate
+from archkiln.emulator.estimate import CARDS, Estimate, estimate, reference_card
 from archkiln.emulator.memory import Memory
 from archkiln.errors import UnsupportedError
 from archkiln.names import suggest, target_name
@@ -36,8 +36,8 @@ class Launch:
 class EmulatedGpu:
     index = HOST  # the `device` of raw launches
 
-    def __init__(self, target: str, sample: bool) -> None:
-        self.target, self.launches = target, list[Launch]()
+    def __init__(self, target: str, card: str, sample: bool) -> None:
+        self.target, self.card, self.launches = target, card, list[Launch]()
         self._sample, self._memory, self._spent = sample, Memory(), False
 
     def address(self, tensor: Tensor) -> int:
@@ -75,15 +75,18 @@ def device(
 
     `units` is the processor count that the dispatch sees; the default is the reference card's.
     With `sample`, only the first workgroup of each launch runs: enough for an estimate, and the
-    results are meaningless.
+    results are meaningless. `package` names another project, whose ops then run beside ours.
     """
     name = target_name(target)
-    if name not in CARDS:
+    if (card := reference_card(name)) is None:
         raise UnsupportedError(f"the emulator does not run {target!r}. {suggest(name, CARDS)}")
-    gpu = EmulatedGpu(name, sample)
+    gpu = EmulatedGpu(name, card.name, sample)
     # HIP counts workgroup processors, each of which is two compute units.
-    info = DeviceInfo(f"emulated {CARDS[name].name}", name, units or CARDS[name].compute_units // 2)
-    with module_of(package).using(StandInHip([info], gpu._execute), for_host=True):
+    info = DeviceInfo(f"emulated {card.name}", name, units or card.compute_units // 2)
+    driver = StandInHip([info], gpu._execute)
+    with ExitStack() as stack:
+        for served in {package, "archkiln"}:
+            stack.enter_context(module_of(served).using(driver, for_host=True))
         token = host_placement.set(Placement(gpu.address, gpu._empty, lambda device: 0))
         try:
             yield gpu

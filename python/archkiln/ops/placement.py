@@ -48,11 +48,17 @@ def _empty_on_gpu(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Te
 GPU = Placement(Tensor.data_ptr, _empty_on_gpu, _current_stream)
 
 
-def off_gpu(function: str, tensor: Tensor, **codes: Number) -> Placement | None:
+def off_gpu(
+    function: str, tensor: Tensor, package: str = "archkiln", /, **codes: Number
+) -> Placement | None:
     """None means that the reference runs. It refuses the same arguments as the kernels."""
     if not tensor.is_cpu:
         raise UnsupportedError(f"{function} cannot run on {tensor.device}: it needs CUDA or ROCm")
-    placement = host_placement.get()
-    if placement is None and (reason := module_of().manifest.objection(function, None, codes)):
+    placement, module = host_placement.get(), module_of(package)
+    if placement is not None and not module.serves_host:
+        raise UnsupportedError(
+            f"{function} cannot run in this emulator: give emulator.device package={package!r}"
+        )
+    if placement is None and (reason := module.manifest.objection(function, None, codes)):
         raise UnsupportedError(f"{function} cannot run on cpu: {reason}")
     return placement

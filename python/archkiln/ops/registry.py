@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from archkiln.ops.tensors import mismatch
 
-_LIBRARY = torch.library.Library("archkiln", "FRAGMENT")
+_library = cache(lambda namespace: torch.library.Library(namespace, "FRAGMENT"))
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,16 +21,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @torch.library.custom_op("archkiln::refuse_backward", mutates_args=())
 def _refuse_backward(gradient: Tensor, op: str) -> Tensor:
     """An op, so that torch.compile can trace a backward pass that nobody will run."""
-    raise NotImplementedError(f"archkiln.{op} is for inference, and has no backward pass")
+    raise NotImplementedError(f"{op} is for inference, and has no backward pass")
 
 
 _refuse_backward.register_fake(lambda gradient, op: gradient.new_empty(()))
 
 
 def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
-    """The decorated function takes a tensor first, and is called with positional arguments."""
+    """The decorated function takes a tensor first, and is called with positional arguments.
+
+    The op's namespace is the function's top-level package.
+    """
 
     def register(function: Function) -> Function:
+        namespace = function.__module__.partition(".")[0]
+        library = _library(namespace)
         schema = torch.library.infer_schema(function, mutates_args=())
         names = list(inspect.signature(function).parameters)
 
@@ -43,13 +49,13 @@ def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
 
         # Only the second overload pays for an autograd kernel written in Python.
         for overload in (name, f"{name}.tracked"):
-            _LIBRARY.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
-            _LIBRARY.impl(overload, torch.no_grad()(function), "CPU")
-            _LIBRARY.impl(overload, function, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"archkiln::{overload}", shapes_only, lib=_LIBRARY)
-        packet = getattr(torch.ops.archkiln, name)
+            library.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
+            library.impl(overload, torch.no_grad()(function), "CPU")
+            library.impl(overload, function, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"{namespace}::{overload}", shapes_only, lib=library)
+        packet = getattr(getattr(torch.ops, namespace), name)
         op, tracked = packet.default, packet.tracked
-        _register_refusal(name, tracked)
+        _register_refusal(f"{namespace}.{name}", tracked, library)
         types = [str(argument.type) for argument in op._schema.arguments]
         tensors = tuple((i, kind != "Tensor") for i, kind in enumerate(types) if "Tensor" in kind)
 
@@ -77,7 +83,7 @@ def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
     return register
 
 
-def _register_refusal(name: str, op: Any) -> None:
+def _register_refusal(name: str, op: Any, library: torch.library.Library) -> None:
     """Without this, training through the op would quietly lose its gradients."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -90,4 +96,4 @@ def _register_refusal(name: str, op: Any) -> None:
             for described, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=True)
         )
 
-    torch.library.register_autograd(op, backward, setup_context=remember, lib=_LIBRARY)
+    torch.library.register_autograd(op, backward, setup_context=remember, lib=library)

@@ -40,6 +40,10 @@ def default_driver() -> Driver:
 
 
 def loaded_hip_runtime() -> str | None:
+    if sys.platform == "win32":
+        handle = ctypes.WinDLL("kernel32").GetModuleHandleW
+        handle.restype = ctypes.c_void_p
+        return next(filter(handle, _installed_hip_runtimes()), None)
     maps = Path("/proc/self/maps")
     mapped = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
     found = re.search(r"/.*/libamdhip64[^/\n]*\.so[.\w-]*$", mapped, re.MULTILINE)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 MANIFEST_FILE = "manifest.json"
+MANIFEST_FORMAT = 2  # also covers what an extension and this runtime say to each other
+# Beside the folder of images, since it alone differs between two builds of one commit.
+TIMES_FILE = "compile_seconds.json"
 _REINSTALL = "Install the wheel again."
 
 _parsed = cache(Expression)
@@ -30,10 +33,15 @@ class Manifest:
             raise ImageError(
                 f"{folder / MANIFEST_FILE} is damaged ({error}). {_REINSTALL}"
             ) from None
+        if (found := self.data.get("format", 1)) != MANIFEST_FORMAT:
+            raise ImageError(
+                f"{folder / MANIFEST_FILE} has format {found}, and this archkiln reads format "
+                f"{MANIFEST_FORMAT}. Build that package again with this archkiln."
+            )
         self.targets: list[dict[str, Any]] = self.data["targets"]
 
     def image(self, op: str, backend: str) -> bytes:
-        """Checked first, since a driver that is given a truncated image may crash."""
+        """As a driver takes it. Checked first, since one given a truncated image may crash."""
         entry = self.data["images"][op][backend]
         data = self._read(entry["file"])
         path = self.folder / entry["file"]
@@ -41,7 +49,17 @@ class Manifest:
             raise ImageError(f"{path} has {len(data)} bytes, not {entry['bytes']}. {_REINSTALL}")
         if zlib.crc32(data) != entry["crc32"]:
             raise ImageError(f"{path} fails its checksum. {_REINSTALL}")
-        return data
+        if backend == "cuda":
+            return data
+        from archkiln.runtime.bundle import decompress_bundle
+
+        return decompress_bundle(data)
+
+    def span(self, op: str, target: dict[str, Any], instance: str) -> tuple[int, int]:
+        """The offset and size of what a driver loads for an instance. HIP takes the whole image."""
+        spans = self.data["images"][op][target["backend"]].get("spans")
+        offset, size = spans[target["name"]][instance] if spans else (0, 0)
+        return offset, size
 
     def instances(self, target: str, op: str | None = None) -> list[dict[str, Any]]:
         return [

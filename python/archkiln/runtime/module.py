@@ -52,6 +52,10 @@ class KernelModule:
         folders = [Path(folder, "images") for folder in sys.modules[self.package].__path__]
         return Manifest(next(filter(Path.is_dir, folders), folders[0]))
 
+    @property
+    def serves_host(self) -> bool:
+        return True in self._drivers
+
     def describe(self, index: int) -> DeviceInfo:
         """Creates no context on the device."""
         driver, ordinal = self._locate(index)
@@ -80,9 +84,7 @@ class KernelModule:
         device = self.open(index)
         driver, op = device.driver, instance["op"]
         shared_bytes = instance["builds"][device.target["name"]]["shared_bytes"]
-        offset = self.manifest.data["images"][op][driver.backend]["offsets"].get(
-            instance["name"], 0
-        )
+        offset, _ = self.manifest.span(op, device.target, instance["name"])
         try:
             with self._lock, driver.outside_capture():
                 if (op, offset) not in device.modules:
@@ -165,7 +167,7 @@ class KernelModule:
         return import_module(f"{self.package}.launch")
 
     def _locate(self, index: int) -> tuple[Driver, int]:
-        if index == HOST and True in self._drivers:
+        if index == HOST and self.serves_host:
             return self._drivers[True], 0
         with self._lock:
             if False not in self._drivers:

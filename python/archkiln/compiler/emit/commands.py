@@ -1,102 +1,68 @@
-"""The CMake commands that compile units, link each target and bundle each op."""
+"""The CMake commands that compile each unit and link it for its target."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 from archkiln.compiler.matrix import Target
 from archkiln.compiler.plan import Instance, Plan
 from archkiln.compiler.toolchain import Compiler, cuda_tool, llvm_tool
 
-IMAGE_SUFFIXES = {"cuda": "fatbin", "hip": "hipfb"}
 _CMAKE = "${CMAKE_COMMAND}"
 
 Command = list[str | Path]
-Objects = dict[tuple[str, str], Path]  # by instance and architecture
 
 
 def object_path(instance_name: str, target_name: str) -> str:
     return f"objects/{target_name}/{instance_name}.o"
 
 
-def fatbin_path(instance_name: str) -> str:
-    return f"linked/{instance_name}.fatbin"
+def linked_path(name: str, target_name: str) -> str:
+    """An instance's fatbin on CUDA, and an op's code object on HIP."""
+    return f"linked/{target_name}/{name}.bin"
 
 
 def cmake_source(
     plan: Plan, kiln: Path, include: Path, compilers: dict[str, Compiler], jobs: int
 ) -> str:
+    """Sets `linked` to the files that the images are packed from. No compiler, no rules."""
     lines = [f"set_property(GLOBAL APPEND PROPERTY JOB_POOLS archkiln={jobs})"]
-    images = []
-    for op in plan.ops:
-        for backend, compiler in compilers.items():
-            objects: Objects = {}
-            for target in (target for target in plan.targets if target.backend == backend):
-                for instance in plan.units(op, target):
-                    output = kiln / object_path(instance.name, target.name)
-                    source = kiln / "units" / f"{instance.name}.cu"
-                    folders = [kiln, include, instance.schedule.header.parent]
-                    # nvcc hands -I to a shell, and so breaks on quotes and commas in a path.
-                    command: Command = [
-                        _CMAKE,
-                        "-E",
-                        "env",
-                        f"CPATH={os.pathsep.join(map(str, folders))}",
-                    ]
-                    command += [
-                        *_compile(plan, instance, target, compiler, _local(output, kiln)),
-                        _local(source, kiln),
-                    ]
-                    comment = f"{target.name} {instance.name}"
-                    lines.append(_rule(output, command, [source], comment, f"{output}.d"))
-                    objects[instance.name, target.arch] = output
-            if objects:
-                image = kiln / "images" / f"{op}.{IMAGE_SUFFIXES[backend]}"
-                bundle = _fatbin_rules if backend == "cuda" else _offload_bundle_rules
-                lines += bundle(objects, kiln, image)
-                images.append(image)
-    return "\n".join([*lines, f"set(images {_quoted(images)})", ""])
+    linked = []
+    for op, target in product(plan.ops, (t for t in plan.targets if t.backend in compilers)):
+        compiler = compilers[target.backend]
+        objects = {}
+        for instance in plan.units(op, target):
+            output = objects[instance.name] = kiln / object_path(instance.name, target.name)
+            source = kiln / "units" / f"{instance.name}.cu"
+            folders = os.pathsep.join(map(str, [kiln, include, instance.schedule.header.parent]))
+            # nvcc hands -I to a shell, and so breaks on quotes and commas in a path.
+            command: Command = [_CMAKE, "-E", "env", f"CPATH={folders}"]
+            command += _compile(plan, instance, target, compiler, _local(output, kiln))
+            command.append(_local(source, kiln))
+            comment = f"{target.name} {instance.name}"
+            lines.append(_rule(output, command, [source], comment, f"{output}.d"))
+        # CUDA units stay apart: linking needs relocatable code, in which ptxas ignores setmaxnreg.
+        groups = {name: [path] for name, path in objects.items()}
+        if objects and target.backend == "hip":
+            groups = {op: list(objects.values())}
+        for name, inputs in groups.items():
+            linked.append(kiln / linked_path(name, target.name))
+            local = [_local(path, kiln) for path in (linked[-1], *inputs)]
+            command = _link(target, compiler, *local)
+            lines.append(_rule(linked[-1], command, inputs, f"link {name} for {target.name}"))
+    return "\n".join([*lines, f"set(linked {_quoted(linked)})", ""])
 
 
-def _fatbin_rules(objects: Objects, kiln: Path, image: Path) -> Iterator[str]:
-    """One fatbin an instance, end to end as in a library's .nv_fatbin section.
-
-    Linking them would need relocatable code, in which ptxas ignores setmaxnreg.
-    """
-    parts = {name: kiln / fatbin_path(name) for name, _ in sorted(objects)}
-    for name, part in parts.items():
-        cubins = {arch: path for (owner, arch), path in objects.items() if owner == name}
-        command: Command = [
-            cuda_tool("fatbinary"),
-            "-64",
-            "--compress-all",
-            f"--create={_local(part, kiln)}",
-        ]
-        command += [
-            f"--image3=kind=elf,sm={arch[3:]},file={_local(path, kiln)}"
-            for arch, path in cubins.items()
-        ]
-        yield _rule(part, command, cubins.values(), f"fatbin {name}")
-    command = [_CMAKE, "-E", "cat", *parts.values(), ">", image]
-    yield _rule(image, command, parts.values(), f"bundle {image.name}")
-
-
-def _offload_bundle_rules(objects: Objects, kiln: Path, image: Path) -> Iterator[str]:
-    """Not compressed: ROCm releases disagree about compressed formats, and wheels are zipped."""
-    linked = {arch: kiln / "linked" / f"{image.stem}.{arch}.co" for _, arch in objects}
-    for arch, output in linked.items():
-        inputs = [path for (_, built_for), path in objects.items() if built_for == arch]
-        command: Command = [llvm_tool("ld.lld"), "-shared", "--no-undefined", *inputs, "-o", output]
-        yield _rule(output, command, inputs, f"link {output.name}")
-    triples = ["host-x86_64-unknown-linux-gnu", *(f"hipv4-amdgcn-amd-amdhsa--{a}" for a in linked)]
-    command = [llvm_tool("clang-offload-bundler"), "--type=o", "--bundle-align=4096"]
-    command += [f"--targets={','.join(triples)}", f"--output={_local(image, kiln)}"]
-    command += [
-        f"--input={path}"
-        for path in [os.devnull, *(_local(path, kiln) for path in linked.values())]
-    ]
-    yield _rule(image, command, linked.values(), f"bundle {image.name}")
+def _link(target: Target, compiler: Compiler, output: Path, *inputs: Path) -> Command:
+    if target.backend == "hip":
+        return [llvm_tool("ld.lld"), "-shared", "--no-undefined", *inputs, "-o", output]
+    # Drivers from before CUDA 12.4 read only the default compression.
+    smallest = ["--compress-mode=size"] if compiler.version >= (13,) else []
+    images = [f"--image3=kind=elf,sm={target.arch[3:]},file={path}" for path in inputs]
+    options = ["-64", "--compress-all", *smallest, f"--create={output}"]
+    return [cuda_tool("fatbinary"), *options, *images]
 
 
 def _local(path: Path, kiln: Path) -> Path:

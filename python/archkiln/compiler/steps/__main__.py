@@ -2,12 +2,13 @@
 
 import argparse
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 
-from archkiln.compiler.configure import configure
-from archkiln.compiler.emit.manifest import finish_manifest
+from archkiln.compiler.configure import Options, configure
+from archkiln.compiler.pack import pack
 from archkiln.errors import ArchkilnError
 
 parser = argparse.ArgumentParser()
@@ -17,12 +18,11 @@ step = steps.add_parser("configure")
 step.set_defaults(run=configure)
 for name in ("kiln", "--project", "--include"):
     step.add_argument(name, type=Path)
-for name in ("--package", "--targets", "--ops", "--cross-run"):
-    step.add_argument(name)
-step.add_argument("--jobs", dest="job_limit")
+for name in ("package", *(field.name for field in fields(Options))):
+    step.add_argument(f"--{name}")
 
-step = steps.add_parser("manifest")
-step.set_defaults(run=finish_manifest)
+step = steps.add_parser("pack")
+step.set_defaults(run=pack)
 for name in ("kiln", "ninja_log"):
     step.add_argument(name, type=Path)
 
