@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from archkiln.compiler.model import Argument, Rule
 from archkiln.compiler.tables import Scope, Table
@@ -35,17 +36,35 @@ def declare(table: Table, key: str, name: str, scope: Scope) -> str:
 
 
 def read_arguments(table: Table, scope: Scope) -> tuple[Argument, ...]:
-    return tuple(_argument(table, declare(table, name, name, scope)) for name in table.items)
+    arguments: dict[str, Argument] = {}
+    for key in table.items:
+        for argument in _arguments(table, declare(table, key, key, scope)):
+            declare(table, key, argument.name, {**scope, **dict.fromkeys(arguments)})
+            arguments[argument.name] = argument
+    dtypes = [name for name, argument in arguments.items() if argument.is_dtype]
+    for pointer in (argument for argument in arguments.values() if argument.holds):
+        table.choice(f"{pointer.name}.holds", pointer.holds, "axis of float types", dtypes)
+    return tuple(arguments.values())
 
 
 def with_arguments(table: Table, scope: Scope, arguments: Iterable[Argument]) -> Scope:
     """The scope, widened by these arguments and the words among their values."""
-    widened = dict(scope)
+    widened, arrays = dict(scope), dict[str, list[str]]()
     for argument in arguments:
+        if argument.array:
+            arrays.setdefault(argument.array, []).append(argument.name)
         for name, code in {argument.name: None, **argument.symbols}.items():
             if widened.setdefault(name, code) != code:
                 table.fail("args", f"{name!r} would have two meanings. Rename one of them.")
+    for array, elements in arrays.items():
+        widened[declare(table, "args", f"{array}_alignment", widened)] = _alignment(elements)
     return widened
+
+
+def _alignment(names: list[str]) -> Expression:
+    """The largest power of two, up to 16, that divides them all."""
+    tests = {power: " and ".join(f"{n} % {power} == 0" for n in names) for power in (16, 8, 4, 2)}
+    return Expression("".join(f"{power} if {test} else " for power, test in tests.items()) + "1")
 
 
 def with_lets(table: Table, scope: Scope) -> Scope:
@@ -86,11 +105,23 @@ def pointer_rules(arguments: Iterable[Argument], empty: Expression) -> list[Rule
         if (alignment := POINTEES[argument.pointee.removeprefix("const ")][1]) > 1:
             reason = f"{name} must be aligned to {alignment} bytes"
             rules.append(Rule(reason, Expression(f"{name} % {alignment} == 0")))
+        if argument.holds:
+            reason = f"{name} must be aligned to its element size"
+            rules.append(Rule(reason, Expression(f"{name} % bytes_of({argument.holds}) == 0")))
     return rules
 
 
-def _argument(parent: Table, name: str) -> Argument:
+def _arguments(parent: Table, name: str) -> list[Argument]:
+    """An array, such as "stride[3]", is an argument for each element."""
     declared = parent.items[name]
+    array = isinstance(declared, str) and re.fullmatch(r"(.*)\[\s*([1-9])\s*\]\s*", declared)
+    if not array:
+        return [_argument(parent, name, declared)]
+    element = _argument(parent, name, array[1])
+    return [replace(element, name=f"{name}{i}", array=name) for i in range(int(array[2]))]
+
+
+def _argument(parent: Table, name: str, declared: object) -> Argument:
     if not isinstance(declared, dict):
         declared = {"values" if isinstance(declared, list) else "type": declared}
     table = Table(parent.path, parent.key_path(name), declared)
@@ -101,7 +132,7 @@ def _argument(parent: Table, name: str) -> Argument:
         code = values[table.choice("default", label, "value", values)] if label else None
         return Argument(name, "axis", values=values, default=code)
 
-    table.allow("type", "default")
+    table.allow("type", "default", "holds")
     pointers = [f"{const}{pointee}*" for pointee in POINTEES for const in ("", "const ")]
     spelled = re.sub(r"\s+\*", "*", " ".join(table.get("type", str).split()))
     kind = table.choice("type", spelled, "type", [*SCALARS, *pointers])
@@ -111,8 +142,11 @@ def _argument(parent: Table, name: str) -> Argument:
         default = table.get("default", float) if real else table.get("default", int)
         if not abs(default) < 2**62 or (kind in pointers and default):
             table.fail("default", f"a {kind} cannot default to {default}. Use 0.")
+    holds = table.get("holds", str) if "holds" in declared else ""
+    if holds and not kind.endswith("void*"):
+        table.fail("holds", f"is for void pointers, and this is a {kind}. Remove it.")
     if kind in pointers:
-        return Argument(name, "pointer", pointee=kind[:-1], default=default)
+        return Argument(name, "pointer", pointee=kind[:-1], default=default, holds=holds)
     return Argument(name, kind, default=default)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from archkiln.expressions import Expression, Number
+from archkiln.expressions import DTYPE_CODES, Expression, Number
 
 
 @dataclass(frozen=True)
@@ -13,11 +13,17 @@ class Argument:
     pointee: str = ""  # as declared, such as "const float"
     values: dict[str, int] | None = None  # an axis's labels and their codes
     default: Number | None = None
+    array: str = ""  # the array that it is an element of
+    holds: str = ""  # the axis that gives the float type behind a void pointer
 
     @property
     def symbols(self) -> dict[str, int]:
         """The values that are words, and so usable as names in expressions."""
         return {label: code for label, code in (self.values or {}).items() if label.isidentifier()}
+
+    @property
+    def is_dtype(self) -> bool:
+        return any(word in DTYPE_CODES for word in self.symbols)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """Device code: each kernel's argument struct, and one small unit per instance."""
 
+from itertools import groupby
+
 from archkiln.compiler.arguments import POINTEES, SCALARS
 from archkiln.compiler.model import Argument, Kernel
 from archkiln.compiler.plan import Instance
-from archkiln.expressions import DTYPE_CODES
 
 
 def args_header(kernel: Kernel) -> str:
     lines = ["#pragma once", '#include "device/types.h"', f"namespace kernels::{kernel.name} {{"]
-    for axis in (a for a in kernel.arguments if a.symbols and not _is_dtype(a)):
+    for axis in (a for a in kernel.arguments if a.symbols and not a.is_dtype):
         members = ", ".join(f"{word} = {code}" for word, code in axis.symbols.items())
         lines.append(f"enum class {_device_type(axis)} : int32_t {{ {members} }};")
-    fields = [f"  {_device_type(argument)} {argument.name};" for argument in kernel.arguments]
+    fields = []
+    for name, (first, *rest) in groupby(kernel.arguments, lambda a: a.array or a.name):
+        extent = f"[{1 + len(rest)}]" if first.array else ""
+        fields.append(f"  {_device_type(first)} {name}{extent};")
     return "\n".join([*lines, "struct Args {", *fields, "};", "}", ""])
 
 
@@ -44,15 +48,11 @@ def unit_source(instance: Instance) -> str:
     )
 
 
-def _is_dtype(argument: Argument) -> bool:
-    return any(word in DTYPE_CODES for word in argument.symbols)
-
-
 def _device_type(argument: Argument) -> str:
     if argument.kind == "pointer":
         const, space, pointee = argument.pointee.rpartition(" ")
         return f"{const}{space}{POINTEES[pointee][0]}*"
-    if _is_dtype(argument):
+    if argument.is_dtype:
         return "ak::Dtype"
     if argument.symbols:
         return argument.name.title().replace("_", "")
