@@ -1,5 +1,8 @@
 """A call of each op that we register, by comfy-kitchen's names; and legal calls that we refuse."""
 
+from functools import partial
+from itertools import product
+
 import torch
 
 from archkiln.reference import svdquant
@@ -76,6 +79,28 @@ def sol(machine):
     }  # fmt: skip
 
 
+def adaln(machine):
+    scale, shift = machine.randn(2, 1, 192).chunk(2, dim=2)
+    return {"x": machine.randn(2, 5, 96), "scale": scale, "shift": shift, "eps": 0.25}
+
+
+def rope(op, machine):
+    """On [B, H, L, D] views of a fused projection."""
+    q, k, _ = machine.randn(2, 5, 3, 2, 32).permute(2, 0, 3, 1, 4)
+    call = {"freqs_cis": machine.randn(1, 1, 5, 16, 2, 2, dtype=torch.float32)}
+    if op.startswith("apply"):
+        return call | ({"x": q} if "1" in op else {"xq": q, "xk": k})
+    call["epsilon"] = 0.25
+    if "1" in op:
+        return call | {"x": q, "scale": machine.randn(32)}
+    if "split_half" in op:
+        call |= {"rot_dim": 16, "freqs_cis": call["freqs_cis"][..., :8, :, :]}
+    return call | {"q": q, "k": k, "q_scale": machine.randn(32), "k_scale": machine.randn(32)}
+
+
+ROPES = map("".join, product(["apply_rope", "rms_rope"], ["", "_split_half"], ["", "1"], ["", "_"]))
+
+
 def codes(op, result):
     """Packed nibbles are compared as the numbers that they hold."""
     packed = op == "quantize_svdquant_w4a4" and result.dtype is torch.int8
@@ -107,6 +132,9 @@ CALLS = {
     "scaled_mm_svdquant_w4a4": (svdquant_product, 0.01),
     "gemv_awq_w4a16": (awq, 0.01),
     "sol_attn": (sol, 0.02),
+    "adaln": (adaln, 0.008),
+    "rms_adaln": (adaln, 0.008),
+    **{op: (partial(rope, op), 0.008) for op in ROPES},
 }
 
 # The op, what changes in its call, and a part of our reason.
@@ -129,6 +157,8 @@ FALLING_THROUGH = {
         lambda m, _: {"q": m.codes(256, 256), "scale": scales(m, 256, 1), "tiled": True},
         "tiled",
     ),
+    "a scale wider than x": ("adaln", lambda m, _: {"scale": m.randn(3, 1, 1, 96)}, "scale"),
+    "a negative epsilon": ("rms_rope1", lambda m, _: {"epsilon": -1e-9}, "epsilon"),
     "W4A16 groups of 16": ("gemv_awq_w4a16", lambda m, _: awq(m, 16), "group_size"),
     "two types in SVDQuant": (
         "scaled_mm_svdquant_w4a4", lambda m, call: {"lora_up": call["lora_up"].half()}, "lora_up",

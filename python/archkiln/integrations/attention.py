@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from archkiln.integrations.devices import has_kernels, objection, warn_once, where_of
+from archkiln.integrations.devices import has_kernels, objection, untraced, warn_once, where_of
 from archkiln.ops.int8_attention import int8_attention
 from archkiln.ops.tensors import FLOAT_CODES, mismatch
 from archkiln.runtime.module import module_of
@@ -75,15 +75,12 @@ def _operand_objection(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> 
     return ""
 
 
-# torch.compile calls these while it traces, and keeps their results.
-
-
-@torch.compiler.assume_constant_result
+@untraced
 def _is_gpu(device: torch.device) -> bool:
     return has_kernels(where_of(device))
 
 
-@torch.compiler.assume_constant_result
+@untraced
 def _kernel_objection(device: torch.device, head_dim: int) -> str:
     where = where_of(device)
     if device.type == "cpu" and not has_kernels(where):
@@ -91,12 +88,12 @@ def _kernel_objection(device: torch.device, head_dim: int) -> str:
     return objection(_OP, where, head_dim=head_dim)
 
 
-@torch.compiler.assume_constant_result
+@untraced
 def _warn_handed_back(reason: str) -> None:
     warn_once(f"archkiln leaves some attention calls to the library, because {reason}")
 
 
-@torch.compiler.assume_constant_result
+@untraced
 def _note_short_call() -> None:
     _log_once("archkiln leaves short attention calls to the library; see min_tokens")
 

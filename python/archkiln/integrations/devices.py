@@ -2,16 +2,22 @@
 
 import warnings
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from archkiln.ops.placement import host_placement
+from archkiln.ops.registry import Function
 from archkiln.runtime.module import HOST, module_of
 from archkiln.runtime.support import supports
 
 # A torch device, or the name of the target that is being emulated on CPU tensors.
 Where = torch.device | str
+
+
+def untraced(function: Function) -> Function:
+    """torch.compile calls the function while it traces, and keeps the result."""
+    return cast(Function, torch.compiler.assume_constant_result(function))
 
 
 def where_of(device: torch.device) -> Where:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import comfy_kitchen
 
-from archkiln.integrations.comfy import bypasses, int8_ops, low_bit_ops
+from archkiln.integrations.comfy import bypasses, int8_ops, low_bit_ops, norm_ops
 from archkiln.integrations.comfy.constraints import NAME as NAME
 from archkiln.integrations.comfy.constraints import constraints_of
 
@@ -15,7 +15,7 @@ def enable() -> None:
     The other calls fall through to the next backend, as before.
     """
     registry = comfy_kitchen.registry
-    ops = {**int8_ops.OPS, **low_bit_ops.OPS}
+    ops = {**int8_ops.OPS, **low_bit_ops.OPS, **norm_ops.OPS}
     if registry.get_constraints("hip", "int8_linear_modulated") is not None:
         del ops["int8_linear_modulated"]  # theirs is fused, where ours makes one more pass
     functions = SimpleNamespace(**{name: op.run for name, op in ops.items()})

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from archkiln.integrations.comfy.constraints import NAME
-from archkiln.integrations.devices import objection, where_of
+from archkiln.integrations.devices import objection, untraced, where_of
 from archkiln.ops import int8_attention as dense
 from archkiln.ops import sol_chunked
 
@@ -43,7 +43,7 @@ def restore() -> None:
         os.environ.pop(_variables_set.pop(), None)
 
 
-@torch.compiler.assume_constant_result
+@untraced
 def _serves(op: str, device: Any, head_dim: int | None = None) -> bool:
     priority, _, disabled, preferred = comfy_kitchen.registry.selection_state()
     if NAME in disabled or (preferred != NAME and (preferred or NAME not in priority)):

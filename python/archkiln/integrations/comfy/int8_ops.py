@@ -165,14 +165,14 @@ def _rms_modulated(
 ) -> Tensor:
     """One row of modulation folds into the norm's weight, so x is read once."""
     weight = torch.addcmul(norm_weight.flatten(), norm_weight.flatten(), modulation_scale.flatten())
-    norm: dict[str, Any] = {"input_act_weight": weight, "input_act_eps": norm_eps}
-    return _linear(x, *rest, **options, **norm, input_act="rms_norm")
+    options.update(input_act="rms_norm", input_act_weight=weight, input_act_eps=norm_eps)
+    return _linear(x, *rest, **options)
 
 
 def _rms_modulated_case(norm_weight: Tensor, norm_eps: float = 0.0, **rest: Any) -> Case:
     require(norm_weight is not None and norm_eps is not None, "the norm needs a weight and an eps")
-    norm: dict[str, Any] = {"input_act_weight": norm_weight, "input_act_eps": norm_eps}
-    return _modulated_case(**rest, **norm, input_act="rms_norm")
+    rest.update(input_act="rms_norm", input_act_weight=norm_weight, input_act_eps=norm_eps)
+    return _modulated_case(**rest)
 
 
 OPS = {
