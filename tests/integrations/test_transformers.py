@@ -139,16 +139,27 @@ def test_by_default_short_calls_are_sdpa_to_the_bit(device, taken):
     assert not taken
 
 
+def long_window_model():
+    wide = {"num_attention_heads": 32, "head_dim": 128, "num_hidden_layers": 1}
+    return hf.MistralForCausalLM(hf.MistralConfig(**GQA | wide, sliding_window=2048))
+
+
+def test_by_default_a_long_masked_prefill_is_ours_and_decoding_is_not(taken):
+    model, ids = long_window_model(), torch.randint(1, 97, (1, 4096))
+    enable(model)
+    cache = hf.DynamicCache(config=model.config)
+    with ak.emulator.device("gfx1201", sample=True):
+        for part in (ids, ids[:, :1]):
+            model(part, past_key_values=cache)
+    assert taken == [(4096, 4096)]
+
+
 @pytest.mark.gpu
-def test_by_default_a_long_prefill_is_ours_and_decoding_is_not(gpu, taken):
-    config = hf.LlamaConfig(**GQA | {"num_attention_heads": 32, "head_dim": 128})
-    theirs, ours = pair(hf.LlamaForCausalLM(config).bfloat16(), "cuda")
+def test_a_long_prefill(gpu, taken):
+    theirs, ours = pair(long_window_model().bfloat16(), "cuda")
     enable(ours)
-    ids = torch.randint(1, 97, (1, 20000), device="cuda")
-    found = ours(ids)
-    ours(ids[:, :1], past_key_values=found.past_key_values)
-    assert error(found.logits, theirs(ids).logits) < TOLERANCE
-    assert taken == [(20000, 20000)] * 2
+    check_logits(theirs, ours, batch("cuda", "left", 8192))
+    assert taken == [(8192, 8192)]
 
 
 def test_gradients_go_to_sdpa_with_a_warning():

@@ -15,11 +15,22 @@ from archkiln.runtime.module import module_of
 _OP = "int8_attention"
 _LOG = logging.getLogger("archkiln")
 
-SHORTEST = 2048
+# Where we beat torch's SDPA on an H100, by the table in docs/integrations.md.
+SHORTEST = 3072  # queries and keys, with a mask for each score
+_SHORTEST_UNMASKED = 6144
+_SHORTEST_WITH_KEY_MASK = 12288
+_FEWEST_ROWS = 2**17  # queries of all heads; with fewer, an unfilled last wave costs the gain
 
 
 def is_faster(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
-    return min(q.shape[2], k.shape[2]) >= 8192
+    batch, heads, queries, head_dim = q.shape
+    tokens = min(queries, k.shape[2])
+    if is_causal or tokens < SHORTEST or batch * heads * queries < _FEWEST_ROWS:
+        return False
+    if mask is None:
+        return head_dim <= 128 and tokens >= _SHORTEST_UNMASKED
+    by_score = mask.ndim > 1 and mask.shape[-2] > 1
+    return head_dim == 128 and (by_score or tokens >= _SHORTEST_WITH_KEY_MASK)
 
 
 def check_min_tokens(function: str, min_tokens: int | None) -> None:
@@ -48,7 +59,7 @@ def attend(
     else:
         wanted = min(q.shape[2], k.shape[2]) >= max(min_tokens, 1)
     if not wanted:
-        _note_short_call()
+        _note_slower_call()
         return None
     if torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
@@ -63,8 +74,6 @@ def attend(
 
 
 def _operand_objection(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str:
-    if mask is not None and not isinstance(mask, Tensor):
-        return "it takes only tensors as masks"
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "it has no backward pass (for inference, use torch.no_grad())"
@@ -94,8 +103,10 @@ def _warn_handed_back(reason: str) -> None:
 
 
 @untraced
-def _note_short_call() -> None:
-    _log_once("archkiln leaves short attention calls to the library; see min_tokens")
+def _note_slower_call() -> None:
+    _log_once(
+        "archkiln leaves the attention calls that it would slow to the library; see min_tokens"
+    )
 
 
 _log_once = cache(_LOG.info)
