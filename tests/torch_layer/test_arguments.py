@@ -99,3 +99,10 @@ def test_svdquants_exact_ops(anywhere):
     inputs[2] = inputs[2][:1]
     with pytest.raises(ValueError, match=r"ascales should be floats \[2, 3\] .* is .*\[1, 3\]"):
         ak.scaled_mm_svdquant_w4a4(*inputs)
+
+
+def test_autocast_does_not_reach_the_reference():
+    q, k, v = torch.randn(3, 1, 2, 70, 64).bfloat16()
+    expected = ak.int8_attention(q, k, v)
+    with torch.autocast("cpu"):
+        assert torch.equal(ak.int8_attention(q, k, v), expected)

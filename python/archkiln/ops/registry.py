@@ -50,7 +50,7 @@ def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
         # Only the second overload pays for an autograd kernel written in Python.
         for overload in (name, f"{name}.tracked"):
             library.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
-            library.impl(overload, torch.no_grad()(function), "CPU")
+            library.impl(overload, torch.no_grad()(_outside_autocast(function)), "CPU")
             library.impl(overload, function, "CompositeExplicitAutograd")
             torch.library.register_fake(f"{namespace}::{overload}", shapes_only, lib=library)
         packet = getattr(getattr(torch.ops, namespace), name)
@@ -81,6 +81,16 @@ def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
         return cast(Function, call)
 
     return register
+
+
+def _outside_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The references compute in fp32 or better, which a caller's autocast would undo."""
+
+    def exact(*arguments: Any) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            return function(*arguments)
+
+    return exact
 
 
 def _register_refusal(name: str, op: Any, library: torch.library.Library) -> None:
