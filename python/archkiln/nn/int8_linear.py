@@ -9,14 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from archkiln.ops.int8_linear import int8_linear
-from archkiln.ops.quantize_int8 import quantize_int8_convrot, quantize_int8_rowwise
+from archkiln.ops.quantize_int8 import (
+    dequantize_int8_convrot,
+    dequantize_int8_simple,
+    quantize_int8_convrot,
+    quantize_int8_rowwise,
+)
 from archkiln.ops.tensors import check_vector, mismatch
 
 
 class Int8Linear(nn.Module):
-    """int8 weights with fp32 scales. Casting the module changes the type of the bias alone."""
+    """int8 weights with fp32 scales. Casting the module changes the type of the bias alone.
+
+    With `full_precision` set, each call dequantizes the weights and leaves the input in float.
+    """
 
     weight_scale: Tensor
+    full_precision = False
 
     def __init__(
         self,
@@ -70,6 +79,11 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor, **options: Any) -> Tensor:
         """`options` go to int8_linear: out_dtype, input_act, residual and so on."""
+        if self.full_precision:
+            if options:
+                raise TypeError(f"a full_precision Int8Linear takes no {next(iter(options))}")
+            weight, bias = self.dequantize(x.dtype)
+            return nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
         return int8_linear(
             x,
             self.weight,
@@ -80,10 +94,28 @@ class Int8Linear(nn.Module):
             **options,
         )
 
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor | None]:
+        """The weight [N, K] and the bias of the float layer that this one stands for."""
+        codes, scales = self.weight, self.weight_scale.reshape(-1, 1)
+        if self.convrot:
+            return dequantize_int8_convrot(codes, scales, self.convrot_groupsize, dtype), self.bias
+        return dequantize_int8_simple(codes, scales, dtype), self.bias
+
+    def take_rows(self, rows: slice | Tensor) -> Int8Linear:
+        """A layer with copies of these output channels."""
+        scales = self.weight_scale.reshape(-1, 1).expand(self.out_features, 1)[rows].clone()
+        bias = None if self.bias is None else self.bias[rows].clone()
+        part = Int8Linear(
+            self.weight[rows].clone(), scales, bias, self.convrot, self.convrot_groupsize
+        )
+        part.full_precision = self.full_precision
+        return part
+
     def extra_repr(self) -> str:
         rotation = f", convrot_groupsize={self.convrot_groupsize}" if self.convrot else ""
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}{rotation}"
+        precision = ", full_precision=True" if self.full_precision else ""
+        return f"{sizes}, bias={self.bias is not None}{rotation}{precision}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Int8Linear:
         # .half() and .to(dtype) pass over integers, so the scales travel as their bits.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archkiln.nn.rounding import InputStatistics, round_groups
 from archkiln.ops.tensors import mismatch
 from archkiln.reference import svdquant as reference
 
@@ -34,13 +35,18 @@ def fit(
         raise mismatch(_OP, "alpha", "from 0 to 1", alpha)
     if not weight.isfinite().all():
         raise mismatch(_OP, "the weight", "finite", "not")
-    smooth = weight.new_ones(k) if calibration is None else _smoothing(weight, calibration, alpha)
+    smooth, gram = weight.new_ones(k), None
+    if calibration is not None:
+        inputs = InputStatistics(_OP, weight, calibration)
+        smooth = _smoothing(weight, inputs.peaks, alpha)
+        gram = inputs.gram.div_(smooth).div_(smooth[:, None])
     rest = weight.float() * smooth.float()
     up, down = _leading_factors(rest, rank)
     lora_up, lora_down = up.to(dtype), (down / smooth[:, None]).to(dtype)
     # What rounding the factors lost goes into the int4 part.
     rest.addmm_(lora_up.float(), (lora_down.float() * smooth[:, None]).T, alpha=-1)
-    wgt, wscales = reference.quantize_groups(rest, dtype)
+    codes, wscales, _ = round_groups(rest, reference.GROUP, dtype, symmetric=True, gram=gram)
+    wgt = reference.pack(codes.view(torch.int8) - 8)
     if act_unsigned:
         # Nothing takes the shift off again at run time, so the bias does.
         shifts = reference.GELU_SHIFT / smooth.double()
@@ -58,18 +64,12 @@ def fit(
     }
 
 
-def _smoothing(weight: Tensor, calibration: Tensor | Iterable[Tensor], alpha: float) -> Tensor:
+def _smoothing(weight: Tensor, peaks: Tensor, alpha: float) -> Tensor:
     """Moves the share `alpha` of each channel's range from the activations to the weights."""
-    k = weight.shape[1]
-    peaks = weight.new_zeros(k, dtype=torch.float32)
-    for batch in [calibration] if isinstance(calibration, Tensor) else calibration:
-        if batch.shape[-1:] != (k,) or not batch.numel() or not batch.isfinite().all():
-            raise mismatch(_OP, "calibration", f"finite activations [..., {k}]", batch)
-        peaks = peaks.maximum(batch.detach().reshape(-1, k).abs().amax(0).to(peaks))
     weight_peaks = weight.abs().amax(0).float()
     live = (peaks > 0) & (weight_peaks > 0)
     if not live.any():
-        raise mismatch(_OP, "calibration", "activations that are not all zero", "empty or zero")
+        return weight.new_ones(len(peaks))
     factors: Tensor = peaks**alpha / weight_peaks ** (1 - alpha)
     factors = torch.where(live, factors / factors[live].median(), 1.0)
     return factors.clamp(*_SMOOTHING_RANGE).to(weight.dtype)

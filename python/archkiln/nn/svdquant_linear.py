@@ -12,7 +12,7 @@ from archkiln.nn.svdquant_fit import fit
 from archkiln.ops.svdquant import check_input_side, check_weights, natural_layout
 from archkiln.ops.svdquant_linear import route_taken, svdquant_linear
 from archkiln.ops.tensors import check_matrix, check_vector, mismatch
-from archkiln.reference.svdquant import GROUP
+from archkiln.reference.svdquant import GELU_SHIFT, GROUP, dequantize_groups, smoothed
 from archkiln.runtime.module import module_of
 
 _NAME = "SVDQuantLinear"
@@ -131,6 +131,27 @@ class SVDQuantLinear(nn.Module):
             self.bias,
             self.act_unsigned,
             self.preferred_route,
+        )
+
+    def dequantize(self) -> tuple[Tensor, Tensor | None]:
+        """The weight [N, K] in fp32 and the bias of the float layer that this one stands for."""
+        codes = dequantize_groups(self.weight, self.weight_scale)
+        main = smoothed(codes, self.weight_smooth_factor)
+        bias: Tensor | None = self.bias
+        if self.act_unsigned:
+            bias = GELU_SHIFT * main.sum(1) + (0 if bias is None else bias.flatten())
+        return main.addmm_(self.weight_proj_up.float(), self.weight_proj_down.float().T), bias
+
+    def take_rows(self, rows: slice | Tensor) -> SVDQuantLinear:
+        """A layer with copies of these output channels, and of the input side."""
+        return SVDQuantLinear(
+            self.weight[rows].clone(),
+            self.weight_scale[:, rows].clone(),
+            self.weight_smooth_factor.clone(),
+            self.weight_proj_down.clone(),
+            self.weight_proj_up[rows].clone(),
+            None if self.bias is None else self.bias[rows].clone(),
+            self.act_unsigned,
         )
 
     def extra_repr(self) -> str:

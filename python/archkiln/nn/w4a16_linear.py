@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from archkiln.nn.rounding import InputStatistics, round_groups
 from archkiln.ops.tensors import check_vector, mismatch
 from archkiln.ops.w4a16_linear import check_supported, check_weights, w4a16_linear
 from archkiln.reference import w4a16 as reference
 
 _NAME = "W4A16Linear"
+
+
+def input_dtype(*wanted: torch.dtype) -> torch.dtype:
+    """The first of these that the kernels take, or else bfloat16."""
+    return next((dtype for dtype in wanted if dtype.itemsize == 2), torch.bfloat16)
+
+
+def added_zeros(zero_points: Tensor, scales: Tensor) -> Tensor:
+    """`wzeros` for weights of (code - zero point) * scale."""
+    return ((8 - zero_points.float()) * scales).to(scales.dtype)
 
 
 class W4A16Linear(nn.Module):
@@ -20,6 +33,7 @@ class W4A16Linear(nn.Module):
     The kernels read the natural layout, so only a layer with `g_idx` is repacked: its columns are
     sorted by group, and `qweight` shows that by having the shape [N, groups, bytes of a group].
     Casting the module changes the type of the scales, zeros and bias, and so the type it takes.
+    A float32 input is rounded to that type, and gives a float32 result.
     """
 
     wscales: Tensor
@@ -48,7 +62,7 @@ class W4A16Linear(nn.Module):
         self.register_buffer("wscales", wscales.detach().contiguous())
         self.register_buffer("wzeros", None if wzeros is None else wzeros.detach().contiguous())
         self.register_buffer("g_idx", None if g_idx is None else self._checked(g_idx))
-        self.register_buffer("input_order", None, persistent=False)
+        self._set_input_order(None)
         self._sort_columns()
 
     @classmethod
@@ -68,24 +82,69 @@ class W4A16Linear(nn.Module):
         return cls(qweight, wscales, wzeros, bias, group_size, g_idx)
 
     @classmethod
+    @torch.no_grad()
     def from_float(
         cls,
         linear: nn.Linear,
         group_size: int = 64,
         symmetric: bool = True,
         dtype: torch.dtype | None = None,
+        calibration: Tensor | Iterable[Tensor] | None = None,
     ) -> W4A16Linear:
-        """Rounds to nearest on the layer's device, and leaves the layer as it was.
+        """Quantizes on the layer's device, and leaves the layer as it was.
 
         `dtype` is the type of the inputs to come: by default the layer's, or bfloat16 for float32.
+        `calibration` is sample inputs, whole or in batches, whose products the codes then fit.
         """
-        weight = linear.weight.detach()
-        dtype = dtype or (weight.dtype if weight.dtype.itemsize == 2 else torch.bfloat16)
+        weight, op = linear.weight.detach(), f"{_NAME}.from_float"
+        dtype = dtype or input_dtype(weight.dtype)
         check_supported(_NAME, dtype, k=weight.shape[1], group_size=group_size)
+        width = reference.group_width(group_size, weight.shape[1])
+        with (
+            torch.autocast(weight.device.type, enabled=False)
+            if not weight.is_meta
+            else nullcontext()
+        ):
+            gram = None if calibration is None else InputStatistics(op, weight, calibration).gram
+            codes, scales, points = round_groups(weight, width, dtype, symmetric, gram)
+        zeros = None if symmetric else added_zeros(points, scales)
         bias = None if linear.bias is None else linear.bias.detach().clone()
-        return cls(*reference.quantize(weight, group_size, dtype, symmetric), bias, group_size)
+        return cls(reference.pack(codes), scales, zeros, bias, group_size)
+
+    @property
+    def weight(self) -> Tensor:
+        """For models that ask a layer's weight for its device, or whether it is int8."""
+        return self.qweight
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dtype is torch.float32 and self.wscales.dtype is not torch.float32:
+            return self._product(x.to(self.wscales.dtype)).float()
+        return self._product(x)
+
+    def dequantize(self) -> tuple[Tensor, Tensor | None]:
+        """The weight [N, K] in fp32 and the bias of the float layer that this one stands for."""
+        scales, zeros = self.wscales, self.wzeros
+        if self.g_idx is not None:
+            scales, zeros = scales[self.g_idx], None if zeros is None else zeros[self.g_idx]
+        return reference.dequantize(
+            self._natural_qweight(), scales, zeros, torch.float32
+        ), self.bias
+
+    def take_rows(self, rows: slice | Tensor) -> W4A16Linear:
+        """A layer with copies of these output channels."""
+        zeros = None if self.wzeros is None else self.wzeros[:, rows].clone()
+        bias = None if self.bias is None else self.bias[rows].clone()
+        qweight, scales = self._natural_qweight()[rows].clone(), self.wscales[:, rows].clone()
+        return W4A16Linear(qweight, scales, zeros, bias, self.group_size, self.g_idx)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # accelerate hooks a layer once it has offloaded it, and refuses to put state_dict()'s
+        # natural tensor in the place of one with another shape.
+        if name == "_hf_hook" and self.qweight.is_meta:
+            self.qweight.data = self.qweight.data.flatten(1)
+        super().__setattr__(name, value)
+
+    def _product(self, x: Tensor) -> Tensor:
         qweight: Tensor = self.qweight
         order = None
         if qweight.dim() == 3:
@@ -120,11 +179,21 @@ class W4A16Linear(nn.Module):
     def _sort_columns(self) -> None:
         if self.g_idx is None or self.g_idx.is_meta or self.qweight.dim() == 3:
             return
-        qweight, self.input_order = self.qweight.data, None
+        qweight, order = self.qweight.data, None
         if bool((self.g_idx.diff() < 0).any()):
-            self.input_order = _order_of(self.g_idx)
-            qweight = _take_columns(qweight, self.input_order)
+            order = _order_of(self.g_idx)
+            qweight = _take_columns(qweight, order)
+        self._set_input_order(order)
         self.qweight.data = qweight.unflatten(1, (len(self.wscales), -1))
+
+    def _set_input_order(self, order: Tensor | None) -> None:
+        """accelerate's offloading fails on a non-persistent buffer that is None."""
+        if hasattr(self, "input_order"):
+            del self.input_order
+        if order is None:
+            self.input_order = None
+        else:
+            self.register_buffer("input_order", order, persistent=False)
 
     def _natural_qweight(self) -> Tensor:
         qweight = self.qweight.detach()

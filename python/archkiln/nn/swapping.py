@@ -1,0 +1,153 @@
+"""Which layers of a model can be swapped for quantized ones, and how."""
+
+import dis
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from archkiln.runtime.module import module_of
+from archkiln.runtime.support import Support, supports
+
+_HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+
+
+@lru_cache(maxsize=256)  # a model has many layers and few shapes
+def supported_on(device: torch.device, op: str, **case: Any) -> Support:
+    """A layer that is not on a GPU yet must suit one of the targets in this build."""
+    if device.type == "cuda":
+        return supports(op, device=device, **case)
+    answers = (
+        supports(op, target=target["name"], **case) for target in module_of().manifest.targets
+    )
+    first = next(answers)
+    return first or next(filter(None, answers), first)
+
+
+def group_sizes(op: str) -> list[int]:
+    """The sizes in the op's file, largest first, without those that stand for no grouping."""
+    sizes = module_of().manifest.data["functions"][op]["arguments"]["group_size"].values()
+    return sorted((size for size in sizes if size > 1), reverse=True)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """transformers' Conv1D, as in GPT-2, is a linear layer with a weight of [K, N]."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def weight_of(module: Any) -> torch.Tensor:
+    """As [N, K]."""
+    weight: torch.Tensor = module.weight.detach()
+    return weight.T if is_transposed(module) else weight
+
+
+class Layers:
+    """A model's modules by name, as they were when this was made."""
+
+    def __init__(self, model: nn.Module, linear_types: Iterable[type] = ()) -> None:
+        if is_linear(model):
+            raise ValueError(
+                "the model is itself a linear layer, which cannot be swapped in place; "
+                "wrap it in torch.nn.Sequential"
+            )
+        self.model, self.linear_types = model, tuple(linear_types)
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        names = defaultdict(list)
+        for name, module in self.modules.items():
+            names[id(module)].append(name)
+        self.aliases = {name: names[id(module)] for name, module in self.modules.items()}
+
+    def obstacle(self, name: str) -> str:
+        """Why swapping this layer would change or break what the model computes, or ""."""
+        module = self.modules[name]
+        kind = type(module)
+        if not is_linear(module):
+            return f"it is not a linear layer, but {kind.__name__}"
+        if "forward" in vars(module):
+            return "its forward has been replaced, as offloading does"
+        if type(module._parameters.get("weight")) is not nn.Parameter:
+            return "its weight is not a plain parameter"
+        plain = kind.forward is nn.Linear.forward or is_transposed(module)
+        if not plain and not isinstance(module, self.linear_types):
+            return f"{kind.__name__} has its own forward; name it in linear_types to swap it anyway"
+        if extra := sorted(module.state_dict().keys() - {"weight", "bias"}):
+            return f"it also holds {extra[0]}"
+        for alias in self.aliases[name]:
+            path = tuple(alias.split("."))
+            for depth in range(len(path)):
+                owner: type = type(self.modules[".".join(path[:depth])])
+                if path[depth:] in _weights_read_by(owner):
+                    return f"{owner.__name__} reads its weight directly"
+        return ""
+
+    def swap(self, name: str, new: nn.Module) -> None:
+        """Under each of its names. Forward hooks stay, and so their handles still remove them."""
+        old = self.modules[name]
+        new.train(old.training)
+        for table in _HOOK_TABLES:
+            setattr(new, table, getattr(old, table))
+        for alias in self.aliases[name]:
+            parent, _, attribute = alias.rpartition(".")
+            setattr(self.modules[parent], attribute, new)
+            self.modules[alias] = new
+
+
+@cache
+def _weights_read_by(kind: type) -> frozenset[tuple[str, ...]]:
+    """Each path in a `self.<path>.weight` of forward, or of a method that it leads to.
+
+    nn.MultiheadAttention never calls its out_proj, and no list could name every such class.
+    """
+    paths, seen, waiting = set(), set(), ["forward"]
+    while waiting:
+        method = waiting.pop()
+        if method in seen:
+            continue
+        seen.add(method)
+        functions = (inspect.unwrap(vars(base).get(method)) for base in kind.__mro__)  # type: ignore[arg-type]
+        for function in filter(inspect.isfunction, functions):
+            chains = _attribute_chains(function)
+            waiting += [chain[0] for chain in chains if chain]
+            if "int8" in function.__code__.co_names:
+                continue  # It expects quantized layers, as T5 does.
+            for chain in chains:
+                if "weight" in chain and chain[-1] not in ("device", "is_cuda"):
+                    paths.add(tuple(chain[: chain.index("weight")]))
+    return frozenset(paths)
+
+
+def _attribute_chains(function: Any) -> list[list[str]]:
+    """["a", "0", "b"] for each `self.a[0].b`."""
+    chains: list[list[str]] = []
+    chain: list[str] | None = None
+    for step in dis.get_instructions(function):
+        # From Python 3.13 one instruction can name two variables.
+        value = (
+            step.argval[-1]
+            if "FAST" in step.opname and isinstance(step.argval, tuple)
+            else step.argval
+        )
+        if value == "self":
+            chains.append(chain := [])
+        elif chain is not None and (
+            step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            or (step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) is int)
+        ):
+            chain.append(str(value))
+        elif step.opname not in ("EXTENDED_ARG", "BINARY_SUBSCR") and step.argrepr != "[]":
+            chain = None
+    return chains
