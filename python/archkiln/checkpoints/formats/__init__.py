@@ -1,0 +1,1 @@
+"""One module a format. Each describes a stored layer, and packs a module if we write it."""
