@@ -1,5 +1,6 @@
 """Checkpoints against the models that people have."""
 
+import copy
 import weakref
 
 import pytest
@@ -124,6 +125,8 @@ def test_strictness(tmp_path):
         pytest.raises(CheckpointError, match=r"no place for down; .* nothing for last.weight"),
     ):
         load(model, path)
+    renamed = load(copy.deepcopy(model), path, rename=lambda name: name.replace("down", "last"))
+    assert sorted(renamed.quantized) == ["last", "up"]
     report = load(model, path, strict=False)
     assert (list(report.quantized), report.missing, report.unused) == (
         ["up"],

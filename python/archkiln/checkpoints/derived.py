@@ -50,5 +50,9 @@ def _twin(module: Any) -> nn.Module | None:
         torch.random.fork_rng(devices=[]),
     ):
         config = copy.deepcopy(module.config)
-        twin: nn.Module = kind(config) if from_transformers else kind.from_config(config)
+        twin: nn.Module = (
+            kind._from_config(config, dtype=module.dtype)
+            if from_transformers
+            else kind.from_config(config)
+        )
     return twin

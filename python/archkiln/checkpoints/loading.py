@@ -26,6 +26,7 @@ def load(
     *,
     device: Device | None = None,
     prefix: str | None = None,
+    rename: Callable[[str], str] | None = None,
     strict: bool = True,
     unsigned: Callable[[str], bool] | None = None,
     linear_types: Iterable[type] = (),
@@ -35,15 +36,15 @@ def load(
 
     `path` is a safetensors file, a folder or an index. Everything keeps the model's float type
     and goes to `device`: by default where it is, or to the CPU from the meta device. `prefix` is
-    what the file's keys have in front of the model's, and is found if it is not given. Unless
-    `strict` is off, the file and the model must cover each other. An error leaves the model as it
-    was.
+    what the file's keys have in front of the model's, and is found if it is not given. `rename`
+    changes the name of each stored module first. Unless `strict` is off, the file and the model
+    must cover each other. An error leaves the model as it was.
     """
     where = None if device is None else torch.empty(0, device=device).device
     if where is not None and where.type == "meta":
         raise ValueError("load: the meta device cannot hold a checkpoint")
     with Checkpoint(path, unsigned=unsigned) as checkpoint, torch.no_grad(), torch.device("cpu"):
-        plan = Plan(model, checkpoint, where, prefix, linear_types)
+        plan = Plan(model, checkpoint, where, prefix, rename or str, linear_types)
         lacking = [key for key in plan.unsaved if plan.tensor(key).is_meta]
         derived = recomputed(plan.layers.modules, lacking)
         _check_coverage(plan, strict, [key for key in lacking if key not in derived])

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,7 @@ class Plan:
         checkpoint: Checkpoint,
         device: torch.device | None,
         prefix: str | None,
+        rename: Callable[[str], str],
         linear_types: Iterable[type],
     ) -> None:
         self.checkpoint, self.device, self.report = checkpoint, device, LoadReport()
@@ -84,8 +85,12 @@ class Plan:
             for name, module in self.layers.modules.items()
             for attribute, _ in unsaved_tensors(module)
         ]
+        self._renamed = {}
+        for key in (*checkpoint.plain_keys, *(f"{name}.weight" for name in checkpoint)):
+            name, dot, attribute = key.rpartition(".")
+            self._renamed[key] = rename(name) + dot + attribute
         self._to_model = naming.translator(
-            {*checkpoint.plain_keys, *(f"{name}.weight" for name in checkpoint)},
+            set(self._renamed.values()),
             {*self.ties, *(f"{n}.weight" for n, m in self.layers.modules.items() if shape_of(m))},
             prefix,
             checkpoint.path,
@@ -121,10 +126,10 @@ class Plan:
         modules = self.layers.modules
         columns: dict[str, dict[int, StoredLayer]] = defaultdict(dict)
         for stored in self.checkpoint:
-            if (name := self._to_model(stored)) is None:
+            if (key := self._to_model(self._renamed[f"{stored}.weight"])) is None:
                 self.report.unused.append(stored)
                 continue
-            source = self.checkpoint[stored]
+            name, source = key.rpartition(".")[0], self.checkpoint[stored]
             for spelling in naming.spellings(name):
                 rows, part = naming.unfused(spelling), naming.column_part(spelling)
                 if shape_of(modules.get(spelling)):
@@ -158,6 +163,8 @@ class Plan:
             raise error(f"its shape is {found}, but the model's {wanted}")
         has_bias = any("bias" in source.entry for source in sources)
         for name, module in zip(targets, modules, strict=True):
+            if name in self.report.quantized or name in self.report.dequantized:
+                raise error(f"another stored layer also goes to the model's {name}")
             if not has_bias and getattr(module, "bias", None) is not None:
                 raise error(f"it has no bias, but the model's {name} has one")
             reason = "" if isinstance(module, Quantized) else self.layers.obstacle(name)
@@ -194,7 +201,7 @@ class Plan:
         }
         found = {f"{name}.{part}": "" for name in report.dequantized for part in ("weight", "bias")}
         for stored in self.checkpoint.plain_keys:
-            name = self._to_model(stored)
+            name = self._to_model(self._renamed[stored])
             owner, dot, attribute = (name or "").rpartition(".")
             keys = (spelling + dot + attribute for spelling in naming.spellings(owner))
             if key := next((key for key in keys if key in self.ties), None):

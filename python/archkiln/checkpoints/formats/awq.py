@@ -25,7 +25,9 @@ def describe(entry: Entry) -> StoredLayer:
         points = nibbles[..., _NIBBLE_OF_CHANNEL].flatten(1)
         stored = fetch("qweight")
         qweight = stored.new_empty((words, 2, 2, 2, k // 2), dtype=torch.int8)
-        for part, rows in zip(stored.split(_WORDS_AT_ONCE, 1), qweight.split(_WORDS_AT_ONCE), strict=True):
+        for part, rows in zip(
+            stored.split(_WORDS_AT_ONCE, 1), qweight.split(_WORDS_AT_ONCE), strict=True
+        ):
             # Nibble 4a + 2c + h holds channel 4c + 2h + a.
             pairs = groups.paired(part.contiguous().T.contiguous()).view(2, -1, k // 2, 2, 2)
             rows.copy_(pairs.permute(1, 4, 0, 3, 2))

@@ -150,11 +150,16 @@ def _w4a16(entry: Entry) -> StoredLayer:
 
 
 def holds(name: str, layer: SVDQuantLinear, rows_of: Callable[[str], int | None]) -> bool:
+    """A reader must be able to tell from the name whether the layer is unsigned."""
+    if layer.act_unsigned:
+        name_tells = is_unsigned(name, layer.in_features, rows_of)
+    else:
+        name_tells = not _SECOND_OF_AN_MLP.search(name)
     return (
         _fits(layer.out_features, layer.in_features, layer.rank)
         and layer.rank > 0
         and layer.weight_scale.itemsize == 2
-        and layer.act_unsigned == is_unsigned(name, layer.in_features, rows_of)
+        and name_tells
     )
 
 
