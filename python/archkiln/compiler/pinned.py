@@ -31,11 +31,13 @@ def line_compiler(line: Line) -> Iterator[None]:
 
 @contextmanager
 def platform_compiler(platform: Platform) -> Iterator[None]:
-    """Inside, an extension is built against the platform's old C library, and no C++ library."""
+    """Inside, an extension is built against the platform's old C library."""
     need = f"a {platform.tag} wheel needs an older C library: use cibuildwheel"
     (compiler,) = _fetch(platform.packages, need).glob("*-conda-linux-gnu-g++")
-    flags = "-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
-    with _environment({"CXX": str(compiler), "LDFLAGS": flags}):
+    # Exceptions pass through nanobind's backend, and abort unless both share one C++ runtime. So
+    # it is not linked statically, and the one function that old releases of it lack is avoided.
+    flags = "-D__throw_bad_array_new_length=__throw_bad_alloc"
+    with _environment({"CXX": str(compiler), "CXXFLAGS": flags, "LDFLAGS": ""}):
         yield
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from archkiln.errors import ImageError
@@ -83,10 +83,7 @@ class Manifest:
     @staticmethod
     def holds(rule: Expression, values: Mapping[str, Number]) -> bool:
         """True also if it depends on a name that is not given."""
-        try:
-            return bool(rule.bind(values).constant != 0)
-        except ZeroDivisionError:
-            return False
+        return _holds(rule, tuple((name, values[name]) for name in rule.names if name in values))
 
     def objection(
         self, function: str, target: dict[str, Any] | None, codes: Mapping[str, Number]
@@ -116,6 +113,15 @@ class Manifest:
             raise ImageError(
                 f"{self.folder / name} is missing or unreadable. {_REINSTALL}"
             ) from None
+
+
+@lru_cache(maxsize=2**14)
+def _holds(rule: Expression, values: tuple[tuple[str, Number], ...]) -> bool:
+    """A model asks the same questions of many layers."""
+    try:
+        return bool(rule.bind(dict(values)).constant != 0)
+    except ZeroDivisionError:
+        return False
 
 
 def _label(values: dict[str, int] | None, code: Number) -> str:
