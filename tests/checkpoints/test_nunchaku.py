@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 import archkiln as ak
+from archkiln.checks.svdquant import weights
 from support.checkpoints import chain, error, load, marker, write
 from support.machines import Machine
 from support.nunchaku import packed_modulation, packed_w4a4
-from support.svdquant_checks import weights
 
 CPU = Machine("cpu", "cpu")
 

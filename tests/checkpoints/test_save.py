@@ -6,9 +6,9 @@ import torch
 
 import archkiln as ak
 from archkiln.checkpoints import CheckpointError
+from archkiln.checks.w4a16 import layer, shuffled
 from support.checkpoints import chain, load, mlp, quantized
 from support.machines import Machine
-from support.w4a16_checks import layer, shuffled
 
 CPU = Machine("cpu", "cpu")
 KINDS = ["int8", "w4a16", "svdquant", "float zeros", "g_idx"]

@@ -11,12 +11,12 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch.nn.functional import linear
 
 import archkiln as ak
+from archkiln.checks.attention import error
 from archkiln.emulator.driver import StandInHip
 from archkiln.integrations import comfy
 from archkiln.runtime.driver import DeviceInfo
 from archkiln.runtime.module import module_of
 from integrations.comfy_calls import CALLS, FALLING_THROUGH, codes, int8_layer, svdquant_layer
-from support.attention_checks import error
 from support.machines import Machine, open_machine
 
 DIRECT_CUDA = "COMFY_KITCHEN_SVDQUANT_DIRECT_CUDA"

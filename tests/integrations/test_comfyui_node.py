@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from archkiln.checks.attention import TOLERANCE, error
 from archkiln.integrations import comfy
-from support.attention_checks import TOLERANCE, error
 
 PACK = runpy.run_path(str(Path(__file__).parents[2] / "examples/comfyui/__init__.py"))
 NODE = PACK["NODE_CLASS_MAPPINGS"]["UseArchkiln"]

@@ -12,8 +12,8 @@ from diffusers.models.attention_processor import (
 )
 
 import archkiln as ak
+from archkiln.checks.attention import TOLERANCE, error
 from archkiln.integrations.diffusers import disable, enable
-from support.attention_checks import TOLERANCE, error
 
 randn = torch.randn
 

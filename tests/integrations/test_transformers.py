@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import archkiln as ak
+from archkiln.checks.attention import error
 from archkiln.integrations.transformers import disable, enable
-from support.attention_checks import error
 
 TOLERANCE = 0.04  # of logits; the wrong mask gives over 0.3
 SIZES = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support import norm_checks as checks
+from archkiln.checks import norm as checks
 from support.layouts import views
 from support.machines import DTYPES
 

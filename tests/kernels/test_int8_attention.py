@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import archkiln as ak
+from archkiln.checks.attention import check_attention, check_quantizers, error, layouts, qkv
 from archkiln.reference import attention as reference
 from archkiln.runtime.module import module_of
-from support.attention_checks import check_attention, check_quantizers, error, layouts, qkv
 from support.machines import EMULATED, MANIFEST, Machine, open_machine
 
 CPU = Machine("cpu", "cpu")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support.attention_checks import check_attention, qkv
+from archkiln.checks.attention import check_attention, qkv
 
 pytestmark = pytest.mark.gpu
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support import norm_checks as checks
+from archkiln.checks import norm as checks
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support.int8_checks import assert_quantized, check_linear, layer
+from archkiln.checks.int8 import assert_quantized, check_linear, layer
 
 pytestmark = pytest.mark.gpu
 

@@ -2,15 +2,15 @@ import pytest
 import torch
 
 import archkiln as ak
-from archkiln.reference import int8 as reference
-from archkiln.runtime.module import module_of
-from support.int8_checks import (
+from archkiln.checks.int8 import (
     activated_codes,
     activation_inputs,
     assert_quantized,
     dequantize,
     quantize,
 )
+from archkiln.reference import int8 as reference
+from archkiln.runtime.module import module_of
 from support.layouts import views
 from support.machines import DTYPES
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import archkiln as ak
+from archkiln.checks import norm as checks
 from archkiln.ops.in_place import check_apart
-from support import norm_checks as checks
 from support.layouts import views
 from support.machines import Machine
 

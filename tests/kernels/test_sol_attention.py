@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import archkiln as ak
+from archkiln.checks.attention import error, layouts
+from archkiln.checks.sol import check_chunked, check_sol, projection, traced, video
 from archkiln.ops import sol_attention, sol_chunked
 from archkiln.reference import attention as dense
 from archkiln.reference import sol as reference
 from archkiln.runtime.module import module_of
-from support.attention_checks import error, layouts
 from support.machines import EMULATED, Machine, open_machine
-from support.sol_checks import check_chunked, check_sol, projection, traced, video
 
 CPU = Machine("cpu", "cpu")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support.sol_checks import check_sol, projection, video
+from archkiln.checks.sol import check_sol, projection, video
 
 pytestmark = pytest.mark.gpu
 SETTINGS = [{}, {"tau": 1.3, "token_aug": 256}, {"topk_ratio": 0.1}]

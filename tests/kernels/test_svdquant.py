@@ -2,10 +2,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from archkiln.reference import svdquant as reference
-from support.layouts import views
-from support.machines import DTYPES
-from support.svdquant_checks import (
+from archkiln.checks.svdquant import (
     check_layer,
     check_product,
     check_quantizer,
@@ -13,6 +10,9 @@ from support.svdquant_checks import (
     product_inputs,
     weights,
 )
+from archkiln.reference import svdquant as reference
+from support.layouts import views
+from support.machines import DTYPES
 
 
 def routes(machine):

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import archkiln as ak
+from archkiln.checks.w4a16 import assert_matches, check_linear, layer, shuffled
 from archkiln.reference import w4a16 as reference
 from archkiln.runtime.module import module_of
 from support.layouts import views
 from support.machines import MANIFEST, Machine
-from support.w4a16_checks import assert_matches, check_linear, layer, shuffled
 
 HALVES = [torch.float16, torch.bfloat16]
 GROUP_SIZES = list(MANIFEST.data["functions"]["w4a16_linear"]["arguments"]["group_size"].values())

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import archkiln as ak
+from archkiln.checks.w4a16 import TOLERANCE, layer, shuffled
 from archkiln.reference import w4a16 as reference
 from support.machines import Machine
-from support.w4a16_checks import TOLERANCE, layer, shuffled
 
 CPU = Machine("cpu", "cpu")
 N, K, GROUP = 24, 192, 64

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support.w4a16_checks import assert_matches, check_linear, layer, shuffled
+from archkiln.checks.w4a16 import assert_matches, check_linear, layer, shuffled
 
 pytestmark = pytest.mark.gpu
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import archkiln as ak
-from support import svdquant_checks
-from support.int8_checks import layer
+from archkiln.checks import svdquant as svdquant_checks
+from archkiln.checks.int8 import layer
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import archkiln as ak
+from archkiln.checks.svdquant import error, weights
 from support.machines import Machine
-from support.svdquant_checks import error, weights
 
 CPU = Machine("cpu", "cpu")
 MAKERS = {

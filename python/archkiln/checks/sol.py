@@ -1,31 +1,43 @@
 """Inputs for Sol attention, and its comparison with the reference under the kernels' choices."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
 import archkiln as ak
 from archkiln.bench.suites.sol import video_like
+from archkiln.checks.attention import TOLERANCE, error
+from archkiln.checks.machine import Machine
 from archkiln.ops.sol_pipeline import Pipeline
 from archkiln.reference import sol as reference
-from support.attention_checks import TOLERANCE, error
 
 _TENSORS = ("key_bias", "block_len", "coarse_gate")
 
 
-def video(machine, tokens, heads=1, head_dim=64, batch=1, dtype=torch.bfloat16):
-    return [video_like((batch, tokens, heads, head_dim), dtype, machine.device) for _ in "qkv"]
+def video(
+    machine: Machine,
+    tokens: int,
+    heads: int = 1,
+    head_dim: int = 64,
+    batch: int = 1,
+    dtype: torch.dtype = torch.bfloat16,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = (video_like((batch, tokens, heads, head_dim), dtype, machine.device) for _ in "qkv")
+    return q, k, v
 
 
-def _bits(words, width):
+def _bits(words: Tensor, width: int) -> Tensor:
     return words[..., None] >> torch.arange(width, device=words.device) & 1 > 0
 
 
-def traced(function, *arguments, **options):
+def traced(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, list[Any]]:
     """The result, and for each head the routes and the admitted tokens that the kernels chose."""
-    choices, attend = [], Pipeline.attend
+    choices, attend = list[Any](), Pipeline.attend
 
-    def recording(pipeline, *rest):
+    def recording(pipeline: Pipeline, *rest: Any) -> None:
         found = attend(pipeline, *rest)
         routes = _bits(found["routes"], 32).flatten(2)[..., : pipeline.key_blocks]
         choices.extend(zip(routes, found.get("chosen", [None] * len(routes)), strict=True))
@@ -34,7 +46,16 @@ def traced(function, *arguments, **options):
         return function(*arguments, **options), choices
 
 
-def assert_follows_reference(out, choices, q, k, v, blocks=None, centre=None, **options):
+def assert_follows_reference(
+    out: Tensor,
+    choices: list[Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    blocks: Sequence[int] | None = None,
+    centre: Tensor | None = None,
+    **options: Any,
+) -> None:
     bias, block_len, gate = (options.pop(name, None) for name in _TENSORS)
     settings = reference.Settings(**{"scale": q.shape[3] ** -0.5} | options)
     if bias is not None:
@@ -75,14 +96,23 @@ def assert_follows_reference(out, choices, q, k, v, blocks=None, centre=None, **
     assert error(torch.cat(found), torch.cat(expected)) <= TOLERANCE
 
 
-def check_sol(q, k, v, blocks=None, **options):
+def check_sol(
+    q: Tensor, k: Tensor, v: Tensor, blocks: Sequence[int] | None = None, **options: Any
+) -> Any:
     out, choices = traced(ak.sol_attn, q, k, v, **options)
     assert (out.shape, out.dtype, out.is_contiguous()) == (q.shape, q.dtype, True)
     assert_follows_reference(out, choices, q, k, v, blocks, **options)
     return out
 
 
-def projection(machine, tokens, heads, head_dim, pairs, dtype=torch.bfloat16):
+def projection(
+    machine: Machine,
+    tokens: int,
+    heads: int,
+    head_dim: int,
+    pairs: int,
+    dtype: torch.dtype = torch.bfloat16,
+) -> tuple[Tensor, tuple[Any, ...]]:
     """A fused projection, and the arguments of sol_attn_chunked that follow its chunks."""
     qkv = torch.stack(video(machine, tokens, heads, head_dim, dtype=dtype), 2).view(tokens, -1)
     angles = torch.randn(1, tokens, 1, pairs, device=machine.device) / 3
@@ -91,7 +121,14 @@ def projection(machine, tokens, heads, head_dim, pairs, dtype=torch.bfloat16):
     return qkv, (tokens, heads, rope, [1 + machine.randn(head_dim) / 10 for _ in "qk"])
 
 
-def check_chunked(qkv, described, rows, statistics=(None, None), split_half=True, **options):
+def check_chunked(
+    qkv: Tensor,
+    described: Sequence[Any],
+    rows: int,
+    statistics: Sequence[Any] = (None, None),
+    split_half: bool = True,
+    **options: Any,
+) -> tuple[Tensor, ...]:
     tokens, heads, rope, weights = described
     (out, *following), choices = traced(
         ak.sol_attn_chunked, lambda: qkv.split(rows), *described, *statistics,

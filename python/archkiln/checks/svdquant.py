@@ -1,12 +1,19 @@
 """Compare SVDQuant's ops with their reference."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
 
 import archkiln as ak
+from archkiln.checks.machine import Machine
 from archkiln.reference import svdquant as reference
 
 
-def weights(machine, n, k, rank, dtype=torch.bfloat16):
+def weights(
+    machine: Machine, n: int, k: int, rank: int, dtype: torch.dtype = torch.bfloat16
+) -> dict[str, Any]:
     """from_packed's arguments. The codes take every value, -8 included."""
     uniform = torch.rand(k // 64, n, device=machine.device) + 0.5
     return {
@@ -19,11 +26,18 @@ def weights(machine, n, k, rank, dtype=torch.bfloat16):
     }
 
 
-def error(out, exact):
+def error(out: Tensor, exact: Tensor) -> float:
     return float((out.double() - exact).norm() / exact.norm())
 
 
-def check_quantizer(x, smooth, lora_down, pad_size=1, unsigned=False, lora_x=None):
+def check_quantizer(
+    x: Tensor,
+    smooth: Tensor,
+    lora_down: Tensor,
+    pad_size: int = 1,
+    unsigned: bool = False,
+    lora_x: Tensor | None = None,
+) -> Sequence[Tensor]:
     result = ak.quantize_svdquant_w4a4(x, smooth, lora_down, pad_size, unsigned, lora_x)
     (codes, scales, lora_act), m = result, len(x)
     rows = -(-m // pad_size) * pad_size
@@ -46,7 +60,9 @@ def check_quantizer(x, smooth, lora_down, pad_size=1, unsigned=False, lora_x=Non
     return result
 
 
-def product_inputs(machine, m, k, n, rank, dtype=torch.bfloat16):
+def product_inputs(
+    machine: Machine, m: int, k: int, n: int, rank: int, dtype: torch.dtype = torch.bfloat16
+) -> list[Any]:
     layer = weights(machine, n, k, rank, dtype)
     ascales = ((torch.rand(k // 64, m, device=machine.device) + 0.5) / 5).to(dtype)
     lora_act = machine.randn(m, rank, dtype=torch.float32)
@@ -54,11 +70,11 @@ def product_inputs(machine, m, k, n, rank, dtype=torch.bfloat16):
     return [act, layer["wgt"], ascales, layer["wscales"], lora_act, layer["lora_up"], layer["bias"]]
 
 
-def check_product(inputs, unsigned=False):
+def check_product(inputs: Sequence[Any], unsigned: bool = False) -> Tensor:
     """One rounding of the output, fp32 sums, and a LoRA term good to 16 bits or to bf16's 8."""
-    act, wgt, ascales, wscales, lora_act, lora_up, _ = inputs
-    out = ak.scaled_mm_svdquant_w4a4(*inputs, unsigned)
-    exact = reference.product(*inputs, unsigned)
+    act, wgt, ascales, wscales, lora_act, lora_up, bias = inputs
+    out = ak.scaled_mm_svdquant_w4a4(act, wgt, ascales, wscales, lora_act, lora_up, bias, unsigned)
+    exact = reference.product(act, wgt, ascales, wscales, lora_act, lora_up, bias, unsigned)
     assert (out.dtype, out.shape) == (wscales.dtype, exact.shape)
     main = reference.dequantize_groups(act, ascales, unsigned).abs()
     main = main @ reference.dequantize_groups(wgt, wscales).abs().T
@@ -69,7 +85,7 @@ def check_product(inputs, unsigned=False):
     return out
 
 
-def check_layer(x, tensors, route, unsigned=False):
+def check_layer(x: Tensor, tensors: dict[str, Any], route: str, unsigned: bool = False) -> Tensor:
     out = ak.svdquant_linear(x, **tensors, act_unsigned=unsigned, route=route)
     assert out.dtype == x.dtype
     expected = reference.layer(x, **tensors, unsigned=unsigned, route=route)

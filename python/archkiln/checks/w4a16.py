@@ -1,15 +1,27 @@
 """Compare w4a16_linear with the dequantized product in fp64."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 import archkiln as ak
+from archkiln.checks.machine import Machine
 from archkiln.reference import w4a16 as reference
 
 # Relative L2 error. fp16 has three more bits than bf16.
 TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.005 / 8}
 
 
-def layer(machine, n, k, group_size=64, dtype=torch.bfloat16, zeros=True, bias=True):
+def layer(
+    machine: Machine,
+    n: int,
+    k: int,
+    group_size: int = 64,
+    dtype: torch.dtype = torch.bfloat16,
+    zeros: bool = True,
+    bias: bool = True,
+) -> dict[str, Any]:
     """Every code occurs, and scales differ enough that a wrong group shows."""
     shape = (k // reference.group_width(group_size, k), n)
     scales = (torch.rand(shape, device=machine.device) + 0.25) / (4 * k**0.5)
@@ -22,7 +34,16 @@ def layer(machine, n, k, group_size=64, dtype=torch.bfloat16, zeros=True, bias=T
     }
 
 
-def assert_matches(out, x, qweight, wscales, wzeros, bias, group_size, input_order=None):
+def assert_matches(
+    out: Tensor,
+    x: Tensor,
+    qweight: Tensor,
+    wscales: Tensor,
+    wzeros: Tensor | None,
+    bias: Tensor | None,
+    group_size: int,
+    input_order: Tensor | None = None,
+) -> None:
     """Over the whole, and in each element: one wrong element hides in a large norm."""
     exact = reference.product(x, qweight, wscales, wzeros, bias, input_order)
     assert (out.dtype, out.shape) == (x.dtype, exact.shape)
@@ -36,11 +57,11 @@ def assert_matches(out, x, qweight, wscales, wzeros, bias, group_size, input_ord
     assert (error <= torch.finfo(x.dtype).eps * (exact.abs() / 2 + 2 * spread)).all()
 
 
-def check_linear(x, weights, input_order=None):
+def check_linear(x: Tensor, weights: dict[str, Any], input_order: Tensor | None = None) -> Tensor:
     out = ak.w4a16_linear(x, **weights, input_order=input_order)
     assert_matches(out, x, **weights, input_order=input_order)
     return out
 
 
-def shuffled(machine, k):
+def shuffled(machine: Machine, k: int) -> Tensor:
     return torch.randperm(k, dtype=torch.int32, device=machine.device)

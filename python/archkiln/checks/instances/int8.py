@@ -1,10 +1,11 @@
 import torch
 
+from archkiln.checks import int8 as checks
+from archkiln.checks.machine import Machine
 from archkiln.reference import int8 as reference
-from support import int8_checks as checks
 
 
-def quantize_int8(machine, schedule, dtype):
+def quantize_int8(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     for rows, k, group_size in ((1, 8, 1), (9, 272, 16), (3, 2368, 64), (65, 768, 256)):
         x = machine.randn(rows, k, dtype=dtype)
         checks.assert_quantized(checks.quantize(x, group_size), x, group_size)
@@ -15,7 +16,7 @@ def quantize_int8(machine, schedule, dtype):
         checks.assert_quantized(result, reference.activate(x, act, norm_weight), 64)
 
 
-def dequantize_int8(machine, schedule, out_dtype):
+def dequantize_int8(machine: Machine, schedule: str, out_dtype: torch.dtype) -> None:
     for rows, k, group_size in ((1, 1, 1), (9, 263, 1), (3, 272, 16), (5, 320, 64), (17, 768, 256)):
         codes, scales = machine.codes(rows, k), torch.rand(rows, 1, device=machine.device)
         out = checks.dequantize(codes, scales, group_size, out_dtype)
@@ -23,7 +24,7 @@ def dequantize_int8(machine, schedule, out_dtype):
         checks.assert_rounds_to(out, reference.dequantize(codes, scales, group_size).double())
 
 
-def int8_gemm(machine, schedule, out_dtype):
+def int8_gemm(machine: Machine, schedule: str, out_dtype: torch.dtype) -> None:
     if schedule.startswith("decode"):
         tokens = int(schedule.removeprefix("decode"))
         shapes = [(1, 16, 1), (tokens, 4368, 9), (max(1, tokens - 1), 528, 67)]

@@ -1,27 +1,55 @@
 """Inputs and checks for attention, and the stored order of its codes."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
 
 import archkiln as ak
+from archkiln.checks.machine import Machine
 from archkiln.reference import attention as reference
 
 TOLERANCE = 0.02
 
 
-def qkv(machine, queries, keys, head_dim, heads=1, kv_heads=None, batch=1, dtype=torch.bfloat16):
+def qkv(
+    machine: Machine,
+    queries: int,
+    keys: int,
+    head_dim: int,
+    heads: int = 1,
+    kv_heads: int | None = None,
+    batch: int = 1,
+    dtype: torch.dtype = torch.bfloat16,
+) -> tuple[Tensor, Tensor, Tensor]:
     q = machine.randn(batch, heads, queries, head_dim, dtype=dtype)
-    return q, *(machine.randn(batch, kv_heads or heads, keys, head_dim, dtype=dtype) for _ in "kv")
+    k, v = (machine.randn(batch, kv_heads or heads, keys, head_dim, dtype=dtype) for _ in "kv")
+    return q, k, v
 
 
-def error(out, expected):
+def error(out: Tensor, expected: Tensor) -> float:
     return float((out.double() - expected.double()).norm() / expected.double().norm())
 
 
-def check_attention(q, k, v, tolerance=TOLERANCE, rows=None, **options):
+def check_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tolerance: float = TOLERANCE,
+    rows: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
     out = ak.int8_attention(q, k, v, **options)
     assert (out.shape, out.dtype, out.is_contiguous()) == (q.shape, q.dtype, True)
     expected = reference.attention(
-        q, k, v, options.get("scale"), options.get("attn_mask"), options.get("is_causal"), rows
+        q,
+        k,
+        v,
+        options.get("scale"),
+        options.get("attn_mask"),
+        options.get("is_causal", False),
+        rows,
     )
     found = out if rows is None else out[:, :, rows]
     assert error(found, expected) <= tolerance
@@ -31,20 +59,20 @@ def check_attention(q, k, v, tolerance=TOLERANCE, rows=None, **options):
     return out
 
 
-def _row_of_channel(target, channel):
+def _row_of_channel(target: str, channel: Tensor) -> Tensor:
     if target.startswith("sm"):
         return channel // 32 * 32 + channel % 8 // 2 * 8 + channel % 32 // 8 * 2 + channel % 2
     lanes = {"gfx1030": 4, "gfx1100": 2}.get(target, 1)
     return channel // (8 * lanes) * 8 * lanes + channel % 8 * lanes + channel // 8 % lanes
 
 
-def natural_queries(codes):
+def natural_queries(codes: Tensor) -> Tensor:
     """[.., block, piece, row, byte] becomes [.., token, channel]."""
     pieces = codes.view(*codes.shape[:2], -1, codes.shape[3] // 16, 64, 16)
     return pieces.transpose(3, 4).reshape(codes.shape)
 
 
-def natural_keys(target, codes):
+def natural_keys(target: str, codes: Tensor) -> Tensor:
     key = torch.arange(codes.shape[2], device=codes.device)
     lanes = 2 if target.startswith("gfx1") and target != "gfx1030" else 4
     group = key // 16
@@ -52,7 +80,7 @@ def natural_keys(target, codes):
     return natural_queries(codes)[:, :, _row_of_channel(target, channel)]
 
 
-def natural_values(target, codes):
+def natural_values(target: str, codes: Tensor) -> Tensor:
     width = codes.shape[3]
     words = codes.view(*codes.shape[:2], -1, 4, width, 4, 4).movedim(4, -1)
     words = words.transpose(3, 4) if target.startswith("sm") else words
@@ -61,7 +89,7 @@ def natural_values(target, codes):
     return values ^ -128 if target == "gfx1030" else values
 
 
-def assert_same_codes(codes, scales, expected):
+def assert_same_codes(codes: Tensor, scales: Tensor, expected: Sequence[Tensor]) -> None:
     """Sums in another order move a few values across a rounding boundary."""
     gaps = (codes.int() - expected[0].int()).abs()
     assert gaps.max() <= 1
@@ -69,7 +97,9 @@ def assert_same_codes(codes, scales, expected):
     torch.testing.assert_close(scales, expected[1], rtol=1e-5, atol=0)
 
 
-def check_quantizers(machine, q, k, v, scale=-0.3):
+def check_quantizers(
+    machine: Machine, q: Tensor, k: Tensor, v: Tensor, scale: float = -0.3
+) -> Sequence[Tensor]:
     tensors = ak.prequantize_int8_attention(q, k, v, scale=scale).tensors
     q_codes, q_scales, k_codes, k_scales, v_codes, v_scales = tensors
     q, k = reference.conditioned(q, k)
@@ -81,11 +111,11 @@ def check_quantizers(machine, q, k, v, scale=-0.3):
     return tensors
 
 
-def layouts(x):
+def layouts(x: Tensor) -> Iterator[Tensor]:
     """The same values in other layouts, with NaN all around them."""
     batch, heads, tokens, head_dim = x.shape
 
-    def surrounded(*shape):
+    def surrounded(*shape: int) -> Tensor:
         return x.new_full(shape, torch.nan)
 
     yield surrounded(batch, tokens, 3, heads, head_dim)[:, :, 1].transpose(1, 2).copy_(x)

@@ -1,14 +1,15 @@
 import torch
 
 import archkiln as ak
-from support.w4a16_checks import check_linear, layer, shuffled
+from archkiln.checks.machine import Machine
+from archkiln.checks.w4a16 import check_linear, layer, shuffled
 
 # k, n and the group size: every group size, odd numbers of groups, and ragged tiles.
 LAYERS = [(32, 8, 32), (416, 136, 32), (320, 67, 64), (384, 9, 128), (768, 24, 256), (160, 40, -1)]
 FEW_TOKENS = {"dot1": 1, "dot4": 7, "skinny2": 2, "skinny4": 4, "skinny8": 8}
 
 
-def w4a16_gemm(machine, schedule, dtype):
+def w4a16_gemm(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     cases = [(m, *shape) for m, shape in zip((1, 129, 9, 65, 17, 63), LAYERS, strict=True)]
     if machine.emulator is None or schedule.startswith(("dot", "wmma")):
         cases.append((3, 4416, 16, 64))  # each wave or block takes several turns at K
@@ -23,7 +24,7 @@ def w4a16_gemm(machine, schedule, dtype):
         check_linear(machine.randn(m, k, dtype=dtype), weights)
 
 
-def gather_columns(machine, schedule):
+def gather_columns(machine: Machine, schedule: str) -> None:
     for m, k in ((1, 32), (9, 1056)):
         x, order = machine.randn(m, k), shuffled(machine, k)
         gathered = torch.full_like(x, torch.nan)

@@ -1,9 +1,10 @@
 import torch
 
-from support.sol_checks import check_chunked, check_sol, projection, video
+from archkiln.checks.machine import Machine
+from archkiln.checks.sol import check_chunked, check_sol, projection, video
 
 
-def sol_prepare(machine, schedule, head_dim, roped):
+def sol_prepare(machine: Machine, schedule: str, head_dim: int, roped: int) -> None:
     if roped:
         qkv, described = projection(machine, 73, 1, head_dim, 3 * head_dim // 8, torch.float16)
         check_chunked(qkv, described, 64, split_half=head_dim == 128)
@@ -11,30 +12,30 @@ def sol_prepare(machine, schedule, head_dim, roped):
         check_sol(*video(machine, 73, head_dim=head_dim))
 
 
-def sol_route(machine, schedule):
+def sol_route(machine: Machine, schedule: str) -> None:
     check_sol(*video(machine, 265), topk_ratio=0.3, sink_blocks=(0, 1))
 
 
-def sol_statistics(machine, schedule):
+def sol_statistics(machine: Machine, schedule: str) -> None:
     check_sol(*video(machine, 265), tau=0.5)
 
 
-def sol_pooled_product(machine, schedule, scoring):
+def sol_pooled_product(machine: Machine, schedule: str, scoring: int) -> None:
     q, k, v = video(machine, 1100 if scoring else 200)
     check_sol(q[:, :9], k, v)
 
 
-def sol_score_tokens(machine, schedule, head_dim, selecting):
+def sol_score_tokens(machine: Machine, schedule: str, head_dim: int, selecting: int) -> None:
     q, k, v = video(machine, 521, head_dim=head_dim)
     check_sol(q[:, :64], k, v, token_aug=128 if selecting else 64, tau=2.0)
 
 
-def sol_gather_tokens(machine, schedule, head_dim):
+def sol_gather_tokens(machine: Machine, schedule: str, head_dim: int) -> None:
     q, k, v = video(machine, 521, head_dim=head_dim)
     check_sol(q[:, :9], k, v, token_aug=256, tau=2.0, key_bias=machine.randn(521))
 
 
-def sol_attn(machine, schedule, head_dim, biased):
+def sol_attn(machine: Machine, schedule: str, head_dim: int, biased: int) -> None:
     # Three query blocks with different routes, a ragged end, and gathered tokens.
     cases = [(129, 393, 1, 64 * biased)]
     if machine.takes_large_cases:

@@ -1,9 +1,10 @@
 import torch
 
-from support import svdquant_checks as checks
+from archkiln.checks import svdquant as checks
+from archkiln.checks.machine import Machine
 
 
-def svdquant_quantize(machine, schedule, dtype):
+def svdquant_quantize(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     if schedule.startswith("low_rank"):
         svdquant_rotate(machine, schedule, "activations", dtype)
         return
@@ -15,19 +16,19 @@ def svdquant_quantize(machine, schedule, dtype):
             checks.check_quantizer(x + 1, layer["smooth"], layer["lora_down"], pad_size, True, x)
 
 
-def svdquant_pack(machine, schedule):
+def svdquant_pack(machine: Machine, schedule: str) -> None:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         checks.check_product(checks.product_inputs(machine, 3, 64, 130, 13, dtype))
 
 
-def svdquant_gemm(machine, schedule, dtype, act_unsigned):
+def svdquant_gemm(machine: Machine, schedule: str, dtype: torch.dtype, act_unsigned: int) -> None:
     for m, k, n, rank in ((1, 64, 1, 0), (65, 448, 63, 5), (129, 192, 136, 48)):
         checks.check_product(
             checks.product_inputs(machine, m, k, n, rank, dtype), bool(act_unsigned)
         )
 
 
-def svdquant_wide_gemm(machine, schedule, dtype):
+def svdquant_wide_gemm(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     shapes = [(257, 64, 8, 0), (385, 448, 264, 5), (301, 192, 136, 80)]
     if machine.takes_large_cases:
         shapes.append((2177, 1600, 4104, 32))  # several tiles a block
@@ -36,11 +37,11 @@ def svdquant_wide_gemm(machine, schedule, dtype):
             checks.check_product(checks.product_inputs(machine, *shape, dtype), unsigned)
 
 
-def svdquant_expand(machine, schedule):
+def svdquant_expand(machine: Machine, schedule: str) -> None:
     svdquant_wide_gemm(machine, schedule, torch.float32)
 
 
-def svdquant_rotate(machine, schedule, operand, dtype):
+def svdquant_rotate(machine: Machine, schedule: str, operand: str, dtype: torch.dtype) -> None:
     for m, k, n, rank in ((9, 64, 8, 0), (65, 448, 72, 5), (129, 768, 264, 80), (3, 8704, 8, 16)):
         x, tensors = machine.randn(m, k, dtype=dtype), checks.weights(machine, n, k, rank, dtype)
         for unsigned in (False, True):

@@ -1,24 +1,32 @@
 """Compare the int8 ops with their reference, as tightly as fp32 arithmetic allows."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import torch
+from torch import Tensor
 
 import archkiln as ak
+from archkiln.checks.machine import Machine
 from archkiln.reference import int8 as reference
 
 
-def quantize(x, group_size=1, seed=0):
+def quantize(x: Tensor, group_size: int = 1, seed: int = 0) -> tuple[Tensor, Tensor]:
     if group_size == 1:
         return ak.quantize_int8_rowwise(x, seed)
     return ak.quantize_int8_convrot(x, group_size, seed)
 
 
-def dequantize(codes, scales, group_size=1, out_dtype=None):
+def dequantize(
+    codes: Tensor, scales: Tensor, group_size: int = 1, out_dtype: torch.dtype | None = None
+) -> Tensor:
     if group_size == 1:
         return ak.dequantize_int8_simple(codes, scales, out_dtype)
     return ak.dequantize_int8_convrot(codes, scales, group_size, out_dtype)
 
 
-def assert_quantized(result, z, group_size=1):
+def assert_quantized(result: Sequence[Tensor], z: Tensor, group_size: int = 1) -> None:
     """Each code is a nearest integer to the exact quotient, give or take fp32 rounding."""
     codes, scales = result
     assert (codes.dtype, codes.shape) == (torch.int8, z.shape)
@@ -28,7 +36,7 @@ def assert_quantized(result, z, group_size=1):
     assert ((codes - steps).abs() <= 0.502).all()
 
 
-def assert_rounds_to(out, exact, magnitude=None):
+def assert_rounds_to(out: Tensor, exact: Tensor, magnitude: Tensor | None = None) -> None:
     """`out` is within one rounding of terms as large as `magnitude`."""
     info = torch.finfo(out.dtype)
     magnitude = exact.abs() if magnitude is None else magnitude
@@ -37,7 +45,9 @@ def assert_rounds_to(out, exact, magnitude=None):
     assert ((out.double() - exact).abs() <= allowed).all()
 
 
-def layer(machine, n, k, dtype=torch.bfloat16, bias=True):
+def layer(
+    machine: Machine, n: int, k: int, dtype: torch.dtype = torch.bfloat16, bias: bool = True
+) -> dict[str, Any]:
     """Weights that use every code, -128 included."""
     return {
         "weight": machine.codes(n, k),
@@ -46,25 +56,36 @@ def layer(machine, n, k, dtype=torch.bfloat16, bias=True):
     }
 
 
-def check_linear(x, weights, group_size=1, out_dtype=None, **residuals):
+def check_linear(
+    x: Tensor,
+    weights: dict[str, Any],
+    group_size: int = 1,
+    out_dtype: torch.dtype | None = None,
+    **residuals: Any,
+) -> Tensor:
     """The product is checked exactly, on the codes that the quantizer itself gives."""
-    rotation = {"convrot": True, "convrot_groupsize": group_size} if group_size > 1 else {}
-    out = ak.int8_linear(x, **weights, out_dtype=out_dtype, **rotation, **residuals)
+    rotation: dict[str, Any] = {"convrot_groupsize": group_size} if group_size > 1 else {}
+    out = ak.int8_linear(
+        x, **weights, out_dtype=out_dtype, convrot=group_size > 1, **rotation, **residuals
+    )
     assert out.dtype == (out_dtype or x.dtype)
     quantized = quantize(x, group_size)
     assert_quantized(quantized, x, group_size)
-    exact = reference.product(*quantized, **weights, **residuals)
-    terms = [reference.product(*quantized, **weights | {"bias": None}).abs()]
+    product = partial(reference.product, *quantized, **weights)
+    exact = product(**residuals)
+    terms = [product(bias=None).abs()]
     if weights["bias"] is not None:
         terms.append(weights["bias"].abs())
-    magnitude = sum(terms)
+    magnitude = sum(terms[1:], terms[0])
     if residuals:
         magnitude = magnitude * residuals["residual_scale"].abs() + exact.abs()
     assert_rounds_to(out, exact, magnitude * 1.01 if residuals else magnitude)
     return out
 
 
-def activated_codes(machine, x, group_size, act, norm_weight=None):
+def activated_codes(
+    machine: Machine, x: Tensor, group_size: int, act: str, norm_weight: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """What the quantizer makes of act(x), through the raw API."""
     launch, k = ak.launch, x.shape[1] // (2 if act in reference.GATED else 1)
     address = machine.emulator.address if machine.emulator else torch.Tensor.data_ptr
@@ -83,10 +104,12 @@ def activated_codes(machine, x, group_size, act, norm_weight=None):
     return codes, scales
 
 
-def code_of(tensor):
-    return getattr(ak.launch, str(tensor.dtype).removeprefix("torch.").upper())
+def code_of(tensor: Tensor) -> int:
+    return int(getattr(ak.launch, str(tensor.dtype).removeprefix("torch.").upper()))
 
 
-def activation_inputs(machine, rows, k, act, dtype):
+def activation_inputs(
+    machine: Machine, rows: int, k: int, act: str, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
     x = machine.randn(rows, 2 * k if act in reference.GATED else k, dtype=dtype) * 3
     return x, machine.randn(k, dtype=dtype) if act == "rms_norm" else None

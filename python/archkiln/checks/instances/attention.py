@@ -1,9 +1,13 @@
 import torch
+from torch import Tensor
 
-from support.attention_checks import check_attention, check_quantizers, qkv
+from archkiln.checks.attention import check_attention, check_quantizers, qkv
+from archkiln.checks.machine import Machine
 
 
-def _quantize(machine, schedule, width=64, dtype=torch.bfloat16):
+def _quantize(
+    machine: Machine, schedule: str, width: int = 64, dtype: torch.dtype = torch.bfloat16
+) -> None:
     head_dim = width - (3 if schedule == "unaligned" else 8)
     q, k, v = qkv(machine, 9, 321, head_dim, heads=2, kv_heads=1, batch=2, dtype=dtype)
     q[0, ..., 1] *= 20
@@ -11,21 +15,21 @@ def _quantize(machine, schedule, width=64, dtype=torch.bfloat16):
     check_quantizers(machine, q, k, v)
 
 
-def measure_qkv(machine, schedule):
+def measure_qkv(machine: Machine, schedule: str) -> None:
     _quantize(machine, schedule, 64, torch.float16)
     _quantize(machine, schedule, 256)
 
 
-def quantize_qk(machine, schedule, width):
+def quantize_qk(machine: Machine, schedule: str, width: int) -> None:
     _quantize(machine, schedule, width, torch.float16 if width == 128 else torch.bfloat16)
 
 
-def quantize_values(machine, schedule, dtype):
+def quantize_values(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     _quantize(machine, schedule, 128 if dtype is torch.float16 else 256, dtype)
 
 
-def attend_int8(machine, schedule, width, mask_type):
-    def draw_mask(*shape):
+def attend_int8(machine: Machine, schedule: str, width: int, mask_type: str) -> None:
+    def draw_mask(*shape: int) -> Tensor | None:
         terms = machine.randn(*shape, dtype=torch.float32)
         return {
             "bool_mask": terms > -1,

@@ -1,8 +1,10 @@
-from support import norm_checks as checks
-from support.machines import DTYPES
+import torch
+
+from archkiln.checks import norm as checks
+from archkiln.checks.machine import DTYPES, Machine
 
 
-def rope(machine, schedule, dtype):
+def rope(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     sizes = [(16, 16), (48, 16), (128, 96), (256, 256), (1168, 1040)]
     sizes += [(2, 2), (70, 22)] if schedule == "any" else []
     for index, (head_dim, rot_dim) in enumerate(sizes):

@@ -1,0 +1,1 @@
+"""Kernels against their references, for `archkiln check` and for the tests."""
