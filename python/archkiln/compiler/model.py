@@ -1,8 +1,10 @@
 """What an op file declares, once its names are resolved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from archkiln.compiler.tables import Table
 from archkiln.expressions import DTYPE_CODES, Expression, Number
 
 
@@ -69,6 +71,27 @@ class Schedule:
     cluster: Expression
     early_start: Expression
     tensor_maps: tuple[TensorMap, ...]
+    tuned: bool = False  # from a tuned file, and so chosen only by a replacement
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A tuned rule. Where the dispatch has chosen `old` and the rule holds, `new` runs instead."""
+
+    where: str
+    target: str
+    old: str
+    new: str
+    when: Expression
+    max_cost_percent: int  # the most that new's `cost` may be of old's, or 0 for no limit
+
+
+@dataclass(frozen=True)
+class Family:
+    """Values to try for some of a variant's parameters. Each may name the parameters before it."""
+
+    needs: Expression
+    values: dict[str, tuple[Expression, ...]]
 
 
 @dataclass(frozen=True)
@@ -81,6 +104,10 @@ class Kernel:
     empty: Expression
     rules: tuple[Rule, ...]
     schedules: tuple[Schedule, ...]
+    same_bits: bool  # whichever schedule runs
+    candidates: dict[str, tuple[Family, ...]]  # by variant
+    read_schedule: Callable[[str, Table], Schedule]  # a further one, from its name and its table
+    replacements: tuple[Replacement, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """op.toml: the kernels of one op, and the calls that chain kernels."""
 
 import ast
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from archkiln.compiler.arguments import (
@@ -14,17 +16,32 @@ from archkiln.compiler.arguments import (
 )
 from archkiln.compiler.matrix import Matrix
 from archkiln.compiler.model import Argument, Kernel, Launch, Rule, Step
-from archkiln.compiler.schedules import read_schedules
+from archkiln.compiler.schedules import read_candidates, read_schedule, read_schedules
 from archkiln.compiler.tables import Table
+from archkiln.compiler.tuned import (
+    TunedFile,
+    explaining_misfit,
+    read_tuned,
+    tuned_paths,
+    with_tuning,
+)
 from archkiln.errors import DeclarationError
 from archkiln.expressions import Expression, any_of
 
 
-def load_ops(folder: Path, matrix: Matrix) -> dict[str, Launch]:
-    """Every function of the raw API that the op files under a folder declare."""
+def load_ops(
+    folder: Path, matrix: Matrix, tuned: Sequence[Table] | None = None
+) -> dict[str, Launch]:
+    """Every function of the raw API that the op files under a folder declare.
+
+    `tuned` stands in for the tuned files that lie beside them.
+    """
     files = [Table.read(path) for path in sorted(folder.glob("*/op.toml"))]
     if not files:
         raise DeclarationError(f"{folder}: no op found. Each op is a folder with an op.toml.")
+    if tuned is None:
+        tuned = [Table.read(path) for path in tuned_paths(folder)]
+    tunings = read_tuned(tuned, matrix)
     launches: dict[str, Launch] = {}
 
     def add(table: Table, launch: Launch) -> None:
@@ -37,8 +54,12 @@ def load_ops(folder: Path, matrix: Matrix) -> dict[str, Launch]:
     for root in files:
         root.allow("format", "kernels", "calls")
         op = root.identifier("(folder name)", root.path.parent.name)
+        own = [file for file in tunings if file.op == op]
         for name, table in root.tables("kernels", required="calls" not in root.items):
-            add(table, _kernel(name, op, table, matrix))
+            add(table, _kernel(name, op, table, matrix, own))
+        for file in own:
+            with explaining_misfit():
+                file.table.table("kernels").allow(*root.table("kernels").items)
     kernels = {name: launch.steps[0].kernel for name, launch in launches.items()}
     for root in files:
         for name, table in root.tables("calls"):
@@ -46,8 +67,10 @@ def load_ops(folder: Path, matrix: Matrix) -> dict[str, Launch]:
     return launches
 
 
-def _kernel(name: str, op: str, table: Table, matrix: Matrix) -> Launch:
-    table.allow("doc", "args", "template", "empty", "let", "requires", "variants", "schedules")
+def _kernel(name: str, op: str, table: Table, matrix: Matrix, tuned: list[TunedFile]) -> Launch:
+    table.allow(
+        "doc", "args", "template", "empty", "same_bits", "let", "requires", "variants", "schedules"
+    )
     features = dict.fromkeys(matrix.features)
     arguments = read_arguments(table.table("args", required=True), features)
     scope = with_lets(table, with_arguments(table, features, arguments))
@@ -57,6 +80,7 @@ def _kernel(name: str, op: str, table: Table, matrix: Matrix) -> Launch:
     ]
     empty = table.expression("empty", scope, 0)
     rules = (*range_rules(arguments), *read_rules(table, scope), *pointer_rules(arguments, empty))
+    read = partial(read_schedule, table, scope, [*features, *template], matrix)
     kernel = Kernel(
         name=name,
         op=op,
@@ -65,8 +89,12 @@ def _kernel(name: str, op: str, table: Table, matrix: Matrix) -> Launch:
         template=tuple(axes[axis] for axis in dict.fromkeys(template)),
         empty=empty,
         rules=rules,
-        schedules=read_schedules(table, scope, [*features, *template], matrix),
+        schedules=read_schedules(table, read),
+        same_bits=table.get("same_bits", bool, False),
+        candidates={n: read_candidates(variant, matrix) for n, variant in table.tables("variants")},
+        read_schedule=read,
     )
+    kernel = with_tuning(kernel, scope, tuned)
     step = Step(kernel, {a.name: Expression(a.name) for a in arguments}, Expression(True))
     return Launch(name, op, table.get("doc", str).strip(), arguments, rules, (step,), {})
 

@@ -1,5 +1,6 @@
 """Decide which instances each target gets, and why the others are pruned."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -9,6 +10,7 @@ from archkiln.compiler.cases import find_case
 from archkiln.compiler.matrix import MATRIX_FILE, Matrix, Target, load_matrix
 from archkiln.compiler.model import Kernel, Launch, Schedule
 from archkiln.compiler.op_file import load_ops
+from archkiln.compiler.tuned import explaining_misfit, tuned_paths
 from archkiln.errors import DeclarationError
 from archkiln.expressions import Expression, all_of, any_of
 from archkiln.names import split_list, suggest
@@ -36,6 +38,8 @@ class Instance:
     labels: dict[str, str]
     builds: dict[str, Build] = field(default_factory=dict)
     pruned: dict[str, str] = field(default_factory=dict)  # target -> the rule that pruned it
+    # The targets on which the dispatch still chooses it, only to replace it each time.
+    replaced: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -67,7 +71,8 @@ class Plan:
 
 
 def declaration_files(project: Path) -> list[Path]:
-    return [project / MATRIX_FILE, *sorted((project / OPS_FOLDER).glob("*/op.toml"))]
+    ops = project / OPS_FOLDER
+    return [project / MATRIX_FILE, *sorted(ops.glob("*/op.toml")), *tuned_paths(ops)]
 
 
 def load_project(project: Path) -> tuple[Matrix, dict[str, Launch]]:
@@ -111,10 +116,15 @@ def select_ops(launches: dict[str, Launch], typed: str) -> list[str]:
     return sorted(chosen)
 
 
+def known_values(instance: Instance, target: Target, matrix: Matrix) -> dict[str, int]:
+    """The names that are settled when an instance is compiled."""
+    return {name: int(name in target.features) for name in matrix.features} | instance.codes
+
+
 def _prune(rivals: list[Instance], target: Target, matrix: Matrix) -> None:
     """Settle, for one target, the instances that compete for the same template values."""
     kernel = rivals[0].kernel
-    known = {name: int(name in target.features) for name in matrix.features} | rivals[0].codes
+    known = known_values(rivals[0], target, matrix)
     rules = {rule.reason: rule.condition.bind(known) for rule in kernel.rules}
     if broken := [reason for reason, condition in rules.items() if condition.constant == 0]:
         for rival in rivals:
@@ -124,7 +134,9 @@ def _prune(rivals: list[Instance], target: Target, matrix: Matrix) -> None:
     offers = {}
     for rival in rivals:
         schedule = rival.schedule
-        if lacking := [needed for needed in schedule.needs if not needed.bind(known).constant]:
+        if schedule.tuned:
+            rival.pruned[target.name] = "no tuned rule gives it a call"
+        elif lacking := [needed for needed in schedule.needs if not needed.bind(known).constant]:
             rival.pruned[target.name] = f"needs {lacking[0].text}"
         elif schedule.targets and target.name not in schedule.targets:
             rival.pruned[target.name] = f"only for {', '.join(schedule.targets)}"
@@ -141,16 +153,19 @@ def _prune(rivals: list[Instance], target: Target, matrix: Matrix) -> None:
         return _search(all_of(supported, *conditions).text, tuple(axes.items()))
 
     kept: list[Schedule] = []
+    reached = {}  # for each of those, the calls that it may be chosen for
     for rival in (rival for rival in rivals if rival.schedule.name in offers):
         schedule, offer = rival.schedule, offers[rival.schedule.name]
         ahead = [s.name for s in kept if not (s.cost and s.variant == schedule.variant)]
+        reach = all_of(offer, *(offers[name].negated() for name in ahead))
         if case_where(offer) is None:
             rival.pruned[target.name] = "no supported call meets its conditions"
-        elif case_where(offer, *(offers[name].negated() for name in ahead)) is None:
+        elif case_where(reach) is None:
             rival.pruned[target.name] = f"always behind {', '.join(ahead)}"
         else:
-            rival.builds[target.name] = _fit(schedule, target, known)
+            rival.builds[target.name] = fit(schedule, target, known)
             kept.append(schedule)
+            reached[schedule.name] = reach
 
     if (gap := case_where(any_of(*(offers[s.name] for s in kept)).negated())) is not None:
         raise DeclarationError(
@@ -158,6 +173,41 @@ def _prune(rivals: list[Instance], target: Target, matrix: Matrix) -> None:
             f"{_describe(kernel, rivals[0].codes | gap)} on {target.name}. "
             "Add one, widen a `when`, or refuse the case under `requires`."
         )
+    _apply_tuning({r.schedule.name: r for r in rivals}, reached, target, known, case_where)
+
+
+def _apply_tuning(
+    rivals: dict[str, Instance],
+    reached: dict[str, Expression],
+    target: Target,
+    known: dict[str, int],
+    case_where: Callable[..., dict[str, int] | None],
+) -> None:
+    """Build what a tuned rule can reach, and prune what the rules always replace."""
+    kernel = next(iter(rivals.values())).kernel
+    taken: dict[str, list[Expression]] = {}  # for each schedule, the calls that it surely loses
+    used = set()
+    for rule in kernel.replacements:
+        if rule.target != target.name or rule.old not in reached:
+            continue
+        new, earlier = rivals[rule.new], taken.setdefault(rule.old, [])
+        applies = all_of(rule.when, new.schedule.can).bind(known)
+        if case_where(reached[rule.old], applies, any_of(*earlier).negated()) is None:
+            continue
+        with explaining_misfit():
+            # A rule overrides the schedule's own `needs`, which is a preference, as `when` is.
+            if not (needs := new.schedule.needs[0]).bind(known).constant:
+                raise DeclarationError(f"{rule.where}: {rule.new} needs {needs.text}.")
+            new.builds[target.name] = fit(new.schedule, target, known)
+        new.pruned.pop(target.name, None)
+        used.add(rule.new)
+        if not rule.max_cost_percent:
+            earlier.append(applies)
+    for name, lost in taken.items():
+        if lost and name not in used and case_where(reached[name], any_of(*lost).negated()) is None:
+            del rivals[name].builds[target.name]
+            rivals[name].pruned[target.name] = "tuned rules always replace it"
+            rivals[name].replaced.add(target.name)
 
 
 @cache
@@ -171,7 +221,7 @@ def _describe(kernel: Kernel, case: dict[str, int]) -> str:
     return ", ".join(f"{n}={labels.get((n, v), v)}" for n, v in case.items()) or "any call"
 
 
-def _fit(schedule: Schedule, target: Target, known: dict[str, int]) -> Build:
+def fit(schedule: Schedule, target: Target, known: dict[str, int]) -> Build:
     def refuse(problem: str) -> DeclarationError:
         return DeclarationError(f"{schedule.where}: {problem}")
 

@@ -1,11 +1,11 @@
 """A kernel's variants (code) and schedules (data), merged into one record per schedule."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from archkiln.compiler.arguments import declare, read_rules, with_lets
 from archkiln.compiler.matrix import Matrix
-from archkiln.compiler.model import Schedule, TensorMap
+from archkiln.compiler.model import Family, Schedule, TensorMap
 from archkiln.compiler.tables import Scope, Table
 from archkiln.expressions import Expression
 from archkiln.names import split_list, target_name
@@ -13,37 +13,55 @@ from archkiln.names import split_list, target_name
 _VARIANT_KEYS = (
     "header", "entry", "needs", "can", "cost", "instructions", "parameters", "let", "requires",
     "threads", "blocks_per_unit", "shared_bytes", "grid", "block", "cluster", "early_start",
-    "tensor_maps",
+    "tensor_maps", "candidates",
 )  # fmt: skip
 _SCHEDULE_KEYS = ("variant", "needs", "targets", "when")
+_MOST_VALUES = 64
 
 
-def read_schedules(
-    kernel: Table, scope: Scope, static_names: Collection[str], matrix: Matrix
-) -> tuple[Schedule, ...]:
-    """`static_names` are those known when an instance is compiled."""
+def read_schedules(kernel: Table, read: Callable[[str, Table], Schedule]) -> tuple[Schedule, ...]:
     variants = dict(kernel.tables("variants", required=True))
     for variant in variants.values():
         variant.allow(*_VARIANT_KEYS)
-    schedules = []
-    for name, table in kernel.tables("schedules", required=True):
-        variant_name = table.choice("variant", table.get("variant", str), "variant", variants)
-        schedules.append(
-            _schedule(name, table, variants[variant_name], scope, static_names, matrix)
-        )
+    schedules = [read(*named) for named in kernel.tables("schedules", required=True)]
     for name in variants.keys() - {schedule.variant for schedule in schedules}:
         variants[name].fail("", "no schedule uses this variant. Add one, or remove the variant.")
     return tuple(schedules)
 
 
-def _schedule(
-    name: str,
-    table: Table,
-    variant: Table,
+def read_candidates(variant: Table, matrix: Matrix) -> tuple[Family, ...]:
+    """`candidates` is a table, or a list of them."""
+    several = isinstance(variant.items.get("candidates", []), list)
+    listed = (
+        variant.list_of("candidates", dict, []) if several else [variant.get("candidates", dict)]
+    )
+    parameters = variant.list_of("parameters", str, [])
+    families = []
+    for index, items in enumerate(listed):
+        where = variant.key_path("candidates") + (f"[{index}]" if several else "")
+        table = Table(variant.path, where, items)
+        table.allow("needs", *parameters)
+        known = dict.fromkeys(name for name in parameters if name not in items)
+        values = {}
+        for name in (name for name in items if name != "needs"):
+            values[name] = table.expressions(name, known, _MOST_VALUES)
+            known[name] = None
+        needs = table.expression("needs", dict.fromkeys(matrix.features), 1)
+        families.append(Family(needs, values))
+    return tuple(families)
+
+
+def read_schedule(
+    kernel: Table,
     kernel_scope: Scope,
     static_names: Collection[str],
     matrix: Matrix,
+    name: str,
+    table: Table,
 ) -> Schedule:
+    """`static_names` are those known when an instance is compiled."""
+    variants = dict(kernel.tables("variants", required=True))
+    variant = variants[table.choice("variant", table.get("variant", str), "variant", variants)]
     listed = variant.list_of("parameters", str, [])
     table.allow(*_SCHEDULE_KEYS, *listed)
     parameters = {
