@@ -5,14 +5,26 @@ import json
 import sys
 from collections.abc import Sequence
 
-from archkiln.commands import bench, build, images, index, info, new, plan, release, verify
+from archkiln.commands import (
+    bench,
+    build,
+    check,
+    images,
+    index,
+    info,
+    new,
+    plan,
+    release,
+    tune,
+    verify,
+)
 from archkiln.errors import ArchkilnError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="archkiln", description="Build and inspect GPU kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (info, bench, new, plan, build, verify, images, release, index):
+    for command in (info, check, bench, tune, new, plan, build, verify, images, release, index):
         name = command.__name__.rpartition(".")[2]
         options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         options.add_argument("--json", action="store_true", help="print JSON")

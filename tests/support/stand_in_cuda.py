@@ -5,24 +5,10 @@ from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from types import SimpleNamespace
 
 from archkiln.runtime import cuda
+from archkiln.tuning.launcher import CudaLaunchConfig
 
 FATBIN_MAGIC = bytes.fromhex("50ed55ba")
 ERROR_NAME = ctypes.create_string_buffer(b"CUDA_ERROR_PLANTED")
-
-
-class Attribute(ctypes.Structure):
-    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
-
-
-class Config(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", POINTER(Attribute)),
-        ("count", c_uint),
-    )
 
 
 class StandInCuda(cuda.CudaDriver):
@@ -58,7 +44,13 @@ class StandInCuda(cuda.CudaDriver):
                 c_int,
                 c_int,
             ),
-            "cuLaunchKernelEx": (self.launch, POINTER(Config), c_void_p, pointer, pointer),
+            "cuLaunchKernelEx": (
+                self.launch,
+                POINTER(CudaLaunchConfig),
+                c_void_p,
+                pointer,
+                pointer,
+            ),
             "cuTensorMapEncodeTiled": (
                 self.encode,
                 c_void_p,
@@ -121,7 +113,7 @@ class StandInCuda(cuda.CudaDriver):
                 grid=tuple(config.grid),
                 shared_bytes=config.shared_bytes,
                 stream=config.stream,
-                attributes={a.id: a.value[0] for a in config.attributes[: config.count]},
+                attributes={a.id: a.value[0] for a in config.attributes[: config.attribute_count]},
             )
         )
 

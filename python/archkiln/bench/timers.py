@@ -54,12 +54,12 @@ def _bound(timer: Callable[[Call], float], call: Call) -> Callable[[], float]:
 
 def _graph_timer(calls: Sequence[Call]) -> Callable[[], float]:
     calls[0]()
-    once = _replay_timer(calls, 1)
+    once = replay_timer(calls, 1)
     laps = min(round(_GRAPH_MICROSECONDS / once() / len(calls)), _MOST_CALLS // len(calls))
-    return _replay_timer(calls, laps) if laps > 1 else once
+    return replay_timer(calls, laps) if laps > 1 else once
 
 
-def _replay_timer(calls: Sequence[Call], laps: int) -> Callable[[], float]:
+def replay_timer(calls: Sequence[Call], laps: int) -> Callable[[], float]:
     api: Any = torch.cuda
     graph, start, end = api.CUDAGraph(), api.Event(True), api.Event(True)
     # Outputs are kept for a lap, or each call would write over the last one's lines in L2.
