@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import json
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import archkiln
+from archkiln.bench.chart import draw_chart, speed_ratios
 from archkiln.commands.output import Outcome
 from archkiln.errors import ArchkilnError
 from archkiln.expressions import DTYPE_CODES
@@ -24,9 +28,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=DTYPE_CODES, default="bfloat16")
     parser.add_argument("--estimate", metavar="TARGET", help="model an RDNA target, with no GPU")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw an .svg or .png")
+    parser.add_argument(
+        "--results",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="chart what earlier runs printed with --json, and time nothing",
+    )
 
 
 def run(options: argparse.Namespace) -> Outcome:
+    if options.chart or options.results:
+        _check_chart(options)
+    if options.results:
+        runs = [_saved_run(path) for path in options.results]
+        outcome = Outcome({"chart": str(options.chart)}, str(options.chart))
+    else:
+        outcome = _measure(options)
+        runs = [outcome.data]
+    if options.chart:
+        draw_chart(runs, options.chart)
+    return outcome
+
+
+def _check_chart(options: argparse.Namespace) -> None:
+    """Before minutes of timing."""
+    chart = options.chart
+    if not chart or chart.suffix.lower() not in (".svg", ".png") or not chart.parent.is_dir():
+        raise ArchkilnError("--chart needs an .svg or .png file in a folder that exists")
+    if options.estimate or (options.results and options.suites):
+        raise ArchkilnError("a chart is of timed suites or of --results, and not of estimates")
+    if not find_spec("matplotlib"):
+        raise ArchkilnError("a chart needs matplotlib: install archkiln's [bench] extra")
+
+
+def _saved_run(path: Path) -> dict[str, Any]:
+    try:
+        saved: dict[str, Any] = json.loads(path.read_bytes())
+        speed_ratios([saved]), saved["device"], saved["dtype"]
+    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise ArchkilnError(f"{path} is not what `bench --json` prints ({problem})") from None
+    return saved
+
+
+def _measure(options: argparse.Namespace) -> Outcome:
     try:
         archkiln.ops  # noqa: B018 - the lazy import words a missing torch
     except ModuleNotFoundError as error:
@@ -49,6 +96,8 @@ def run(options: argparse.Namespace) -> Outcome:
 
 def _shapes(typed: list[str], name: str, suite: Suite) -> list[Shape]:
     shapes = []
+    if typed and not suite.shapes:
+        raise ArchkilnError(f"the suite {name} has shapes of its own: leave out --shapes")
     for text in split_list(typed):
         sizes = re.split(r"[x*\N{MULTIPLICATION SIGN}]", text.lower())
         if len(sizes) != suite.axes.count("x") + 1 or not all(

@@ -36,7 +36,8 @@ def run(options: argparse.Namespace) -> Outcome:
         report = verify_wheel(source, disassemble=disassemble)
     else:
         manifest = Manifest(source) if source else module_of().manifest
-        report, source = verify(manifest, disassemble=disassemble), manifest.folder
+        report = verify(manifest, unread=() if disassemble else manifest.data["ops"])
+        source = manifest.folder
 
     headings = ("op", "target", "kernels", "registers", "shared", "bytes", "compile s", "slowest s")
     rows = [

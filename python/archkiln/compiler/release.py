@@ -34,9 +34,8 @@ def compile_images(
     with line_compiler(line), tempfile.TemporaryDirectory() as staging:
         built = build_wheel(project, Path("build", f"line-{name}"), options, Path(staging))
         with open_wheel(built) as (_, manifest):
-            if not _already_verified(manifest, out / name):
-                print(f"archkiln: verifying {name}", file=sys.stderr)
-                _insist(verify(manifest).problems)
+            print(f"archkiln: verifying {name}", file=sys.stderr)
+            _insist(verify(manifest, unread=_already_verified(manifest, out / name)).problems)
             shutil.rmtree(out / name, ignore_errors=True)
             (out / name).mkdir(parents=True)
             # The manifest comes last, so that an interrupted copy is not taken for images.
@@ -68,11 +67,17 @@ def host_platform(matrix: Matrix) -> Platform:
     )
 
 
-def _already_verified(manifest: Manifest, folder: Path) -> bool:
+def _already_verified(manifest: Manifest, folder: Path) -> list[str]:
+    """The ops whose code and plan are those of the images in the folder."""
     if not (folder / MANIFEST_FILE).is_file():
-        return False
-    earlier = Manifest(folder).data
-    return all(earlier[key] == manifest.data[key] for key in ("targets", "instances", "images"))
+        return []
+
+    def facts(of: Manifest, op: str) -> object:
+        builds = [(i["name"], i["builds"]) for i in of.data["instances"] if i["op"] == op]
+        return of.targets, of.data["images"].get(op), builds
+
+    earlier = Manifest(folder)
+    return [op for op in manifest.data["ops"] if facts(manifest, op) == facts(earlier, op)]
 
 
 def _insist(problems: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
@@ -40,12 +41,12 @@ class Report:
     problems: list[str]
 
 
-def verify(manifest: Manifest, *, disassemble: bool = True) -> Report:
-    """Without `disassemble` it needs no vendor's tool, and checks only that each image is whole."""
+def verify(manifest: Manifest, *, unread: Collection[str] = ()) -> Report:
+    """Of the `unread` ops it checks only that each image is whole, which needs no vendor's tool."""
     problems = []
     work = []
     for op, backend in product(manifest.data["ops"], manifest.data["compilers"]):
-        if disassemble:
+        if disassemble := op not in unread:
             # Found first, since a missing tool is no fault of the image.
             llvm_tool("llvm-objdump") if backend == "hip" else cuda_tool("nvdisasm")
         targets = [target for target in manifest.targets if target["backend"] == backend]

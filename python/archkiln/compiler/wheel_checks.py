@@ -56,7 +56,7 @@ def verify_wheel(path: Path, *, disassemble: bool = True) -> Report:
             return Report([], faults)
     with open_wheel(path) as (wheel, manifest):
         faults = _package_faults(path, wheel, manifest)
-        report = verify(manifest, disassemble=disassemble)
+        report = verify(manifest, unread=() if disassemble else manifest.data["ops"])
     return Report(report.rows, faults + report.problems)
 
 
