@@ -9,31 +9,77 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from archkiln.expressions import Expression
+from archkiln.expressions import Expression, all_of
 
 _SEARCHED = range(2**41)
 
+Case = dict[str, int]
 
-def find_case(condition: Expression, axes: Mapping[str, Sequence[int]]) -> dict[str, int] | None:
-    hopeless: set[str] = set()
 
-    def search(rest: Expression) -> dict[str, int] | None:
+def find_case(condition: Expression, axes: Mapping[str, Sequence[int]]) -> Case | None:
+    settled: dict[str, Case | None] = {}
+
+    def search(rest: Expression) -> Case | None:
         if rest.constant is not None:
             return {} if rest.constant else None
-        if rest.text in hopeless:
-            return None
-        name = min(rest.names, key=lambda candidate: (candidate not in axes, candidate))
-        for value in axes.get(name) or _edges(rest, name):
+        case: Case = {}
+        for part in _independent_parts(rest):
+            if part.text not in settled:
+                settled[part.text] = try_values(part)
+            if (found := settled[part.text]) is None:
+                return None
+            case |= found
+        return case
+
+    def try_values(part: Expression) -> Case | None:
+        name = min(part.names, key=lambda candidate: (candidate not in axes, candidate))
+        for value in axes.get(name) or _edges(part, name):
             try:
-                found = search(rest.bind({name: value}))
+                found = search(part.bind({name: value}))
             except ZeroDivisionError:
                 continue
             if found is not None:
                 return {name: value, **found}
-        hopeless.add(rest.text)
         return None
 
-    return search(condition)
+    return search(_without_repeats(condition))
+
+
+def _without_repeats(condition: Expression) -> Expression:
+    """A comparison that the whole requires is true wherever else it appears.
+
+    "B and not A" then keeps only what two schedules do not have in common.
+    """
+    terms = _terms(condition.tree)
+    required = {ast.dump(term) for term in terms if isinstance(term, ast.Compare)}
+
+    def simplify(node: ast.expr) -> ast.expr:
+        match node:
+            case ast.BoolOp(logic, parts):
+                return ast.BoolOp(logic, [simplify(part) for part in parts])
+            case ast.UnaryOp(ast.Not() as negation, operand):
+                return ast.UnaryOp(negation, simplify(operand))
+        return ast.Constant(True) if ast.dump(node) in required else node
+
+    return all_of(*(Expression(t if isinstance(t, ast.Compare) else simplify(t)) for t in terms))
+
+
+def _independent_parts(condition: Expression) -> list[Expression]:
+    """Conditions that share no name. Searching them apart keeps their costs from multiplying."""
+    groups: list[tuple[frozenset[str], list[ast.expr]]] = []
+    for term in _terms(condition.tree):
+        names, terms = Expression(term).names, []
+        for group in [group for group in groups if group[0] & names]:
+            groups.remove(group)
+            names, terms = names | group[0], terms + group[1]
+        groups.append((names, [*terms, term]))
+    return [Expression(ast.BoolOp(ast.And(), t) if len(t) > 1 else t[0]) for _, t in groups]
+
+
+def _terms(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [term for value in node.values for term in _terms(value)]
+    return [node]
 
 
 def _edges(condition: Expression, name: str) -> list[int]:
