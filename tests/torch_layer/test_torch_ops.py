@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from support import svdquant_checks
+from support import norm_checks, svdquant_checks
 from support.int8_checks import layer
 from support.machines import Machine, open_machine
 
@@ -27,7 +27,12 @@ def calls(machine, m):
         machine.randn(m, 24),
         machine.randn(24),
     )
+    heads, freqs = x.view(m, 8, 32), norm_checks.freqs(machine, m, 1, rot_dim=32)
     return {
+        "adaln": (x, machine.randn(256), machine.randn(m, 256)),
+        "rms_adaln": (x, machine.randn(1, 256), machine.randn(256), 1e-5),
+        "apply_rope1": (heads, freqs),
+        "rms_rope_split_half": (heads[:, :6], heads[:, 6:], freqs, machine.randn(32)),
         "quantize_int8_rowwise": (x,),
         "quantize_int8_convrot": (x, 64),
         "dequantize_int8_simple": (codes, scales),
@@ -40,6 +45,8 @@ def calls(machine, m):
 
 
 OPS = list(calls(Machine("cpu", "cpu"), 1))
+# The RoPE functions share their torch ops.
+TORCH_NAMES = {"apply_rope1": "rope1", "rms_rope_split_half": "rope"}
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "gfx1201"])
@@ -60,7 +67,7 @@ def test_opcheck(kernels, name):
     arguments = calls(kernels, 5)[name]
     with Spy() as spy:
         getattr(ak, name)(*arguments)
-    assert spy.seen[0] is getattr(torch.ops.archkiln, name).default
+    assert spy.seen[0] is getattr(torch.ops.archkiln, TORCH_NAMES.get(name, name)).default
     assert set(torch.library.opcheck(*spy.seen).values()) == {"SUCCESS"}
 
 
@@ -75,6 +82,35 @@ def test_compile_whole_at_two_sizes(kernels, name):
         with kernels.launches() as compiled_kernels:
             torch.testing.assert_close(compiled(*arguments), expected, rtol=0, atol=0)
         assert compiled_kernels == eager_kernels != set()
+
+
+def rope_on_a_projection(name, x, freqs, scale):
+    qkv = x * 2
+    q, k, _ = qkv.split([4, 2, 2], 1)
+    results = getattr(ak, name)(*norm_checks.rope_arguments(name, q, k, freqs, scale, None))
+    return qkv, results
+
+
+def rope_inputs(machine, m):
+    return machine.randn(m, 8, 32), norm_checks.freqs(machine, m, 1, rot_dim=32), machine.randn(32)
+
+
+@pytest.mark.parametrize("name", ["apply_rope1_", "rms_rope_split_half_"])
+def test_opcheck_in_place(kernels, name):
+    x, freqs, scale = rope_inputs(kernels, 5)
+    with Spy() as spy:
+        getattr(ak, name)(*norm_checks.rope_arguments(name, x, x + 1, freqs, scale, None))
+    assert set(torch.library.opcheck(*spy.seen).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", norm_checks.ROPES)
+def test_every_rope_compiles_on_views(kernels, name):
+    backend = "inductor" if name == "rms_rope_split_half_" else "aot_eager"
+    compiled = torch.compile(rope_on_a_projection, fullgraph=True, backend=backend)
+    for m in (5, 9):
+        inputs = rope_inputs(kernels, m)
+        expected = rope_on_a_projection(name, *inputs)
+        torch.testing.assert_close(compiled(name, *inputs), expected, rtol=0, atol=0)
 
 
 def test_inductor_leaves_the_choice_of_kernel_to_the_call(kernels):

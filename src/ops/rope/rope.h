@@ -40,42 +40,59 @@ struct Slot {
     runs[1].read(base, row + starts[1]);
   }
 
-  template <ak::Dtype T>
-  AK_DEVICE float element(const ak::Stored<T, Run> (&runs)[2], int pair, int side) const {
-    const int flat = 2 * pair + side;
-    const float apart = runs[side][pair], together = runs[flat / Run][flat % Run];
-    return across ? apart : together;
+  // The other half of the pair that element i of the two runs is in.
+  AK_DEVICE float partner(const float (&values)[2 * Run], int i) const {
+    const float apart = values[i ^ Run], beside = values[i ^ 1];
+    return across ? apart : beside;
   }
 };
 
-// The lane's 2 x 2 matrices, with the norm's weights multiplied into their columns.
-template <int Run>
-AK_DEVICE void read_matrices(float (&matrices)[Run][4], const Args& args, const Slot<Run>& slot,
-                             int64_t offset, const void* scale) {
-  AK_UNROLL for (int i = 0; i < 4 * Run; ++i)
-    matrices[i / 4][i % 4] = i % 4 % 3 == 0;
-  if (slot.turns) {
-    ak::with_dtype(args.freqs_dtype, [&](auto type) {
-      constexpr int kCount = Run == 1 ? 1 : 16 / ak::kBytesOf<type.value>;
-      AK_UNROLL for (int i = 0; i < 4 * Run; i += kCount) {
-        ak::Stored<type.value, kCount> entries;
-        entries.read(args.freqs, offset + 4 * slot.matrix(i / 4) + i % 4);
-        AK_UNROLL for (int j = 0; j < kCount; ++j)
-          matrices[(i + j) / 4][(i + j) % 4] = entries[j];
-      }
-    });
-  }
-  if (!scale) return;
-  ak::Stored<ak::Dtype::float32, Run> weights[2];
-  ak::with_dtype(args.scale_dtype, [&](auto type) {
-    ak::Stored<type.value, Run> stored[2];
-    slot.read(stored, scale, 0);
-    AK_UNROLL for (int i = 0; i < 2 * Run; ++i)
-      weights[i / Run].bits.word[i % Run] = ak::bit_cast<uint32_t>(stored[i / Run][i % Run]);
-  });
-  AK_UNROLL for (int i = 0; i < 4 * Run; ++i)
-    matrices[i / 4][i % 4] *= slot.element(weights, i / 4, i % 2);
+template <ak::Dtype T, int Run>
+AK_DEVICE void widen(const ak::Stored<T, Run> (&runs)[2], float (&values)[2 * Run]) {
+  AK_UNROLL for (int i = 0; i < 2 * Run; ++i)
+    values[i] = runs[i / Run][i % Run];
 }
+
+// What each of a lane's results takes from its own element and from its partner.
+template <int Run>
+struct Factors {
+  float own[2 * Run], other[2 * Run];
+
+  AK_DEVICE void read(const Args& args, const Slot<Run>& slot, int64_t offset, const void* scale) {
+    float matrices[4 * Run];
+    AK_UNROLL for (int i = 0; i < 4 * Run; ++i)
+      matrices[i] = i % 4 % 3 == 0;
+    if (slot.turns) {
+      ak::with_dtype(args.freqs_dtype, [&](auto type) {
+        constexpr int kCount = Run == 1 ? 1 : 16 / ak::kBytesOf<type.value>;
+        AK_UNROLL for (int i = 0; i < 4 * Run; i += kCount) {
+          ak::Stored<type.value, kCount> entries;
+          entries.read(args.freqs, offset + 4 * slot.matrix(i / 4) + i % 4);
+          AK_UNROLL for (int j = 0; j < kCount; ++j)
+            matrices[i + j] = entries[j];
+        }
+      });
+    }
+    AK_UNROLL for (int i = 0; i < 2 * Run; ++i) {
+      const float *apart = matrices + i % Run * 4 + i / Run * 2, *beside = matrices + 2 * i;
+      const float own_apart = apart[i / Run], other_apart = apart[1 - i / Run];
+      const float own_beside = beside[i % 2], other_beside = beside[1 - i % 2];
+      own[i] = slot.across ? own_apart : own_beside;
+      other[i] = slot.across ? other_apart : other_beside;
+    }
+    if (!scale) return;
+    float weights[2 * Run];
+    ak::with_dtype(args.scale_dtype, [&](auto type) {
+      ak::Stored<type.value, Run> runs[2];
+      slot.read(runs, scale, 0);
+      widen(runs, weights);
+    });
+    AK_UNROLL for (int i = 0; i < 2 * Run; ++i) {
+      own[i] *= weights[i];
+      other[i] *= slot.partner(weights, i);
+    }
+  }
+};
 
 template <class Config>
 AK_DEVICE void rope(const Args& args) {
@@ -106,8 +123,8 @@ AK_DEVICE void rope(const Args& args) {
 
   // A head that is longer than its team takes several steps. To normalize it, the steps are first
   // taken for the sum of squares alone.
-  const int steps = ak::ceil_div(args.head_dim, 2 * kRun * lanes);
-  const int last_sum = args.q_scale ? steps - 1 : -1, first_turn = ak::max(last_sum, 0);
+  const int steps = Config::resident ? 1 : ak::ceil_div(args.head_dim, 2 * kRun * lanes);
+  const int last_sum = args.q_scale ? steps - 1 : -1, first_turn = args.q_scale ? steps - 1 : 0;
   float norms[kHeads];
   AK_UNROLL for (int head = 0; head < kHeads; ++head)
     norms[head] = args.q_scale ? 0.0f : 1.0f;
@@ -120,8 +137,8 @@ AK_DEVICE void rope(const Args& args) {
       if (head < count) slot.read(runs[head], x, x_row + head * x_step);
     }
     const bool writes = step >= first_turn && count > 0;
-    float matrices[kRun][4];
-    if (writes) read_matrices(matrices, args, slot, position.offset(args.freqs_strides), scale);
+    Factors<kRun> factors;
+    if (writes) factors.read(args, slot, position.offset(args.freqs_strides), scale);
 
     if (step <= last_sum) {
       AK_UNROLL for (int i = 0; i < kHeads * 2 * kRun; ++i) {
@@ -138,18 +155,14 @@ AK_DEVICE void rope(const Args& args) {
 
     AK_UNROLL for (int head = 0; head < kHeads; ++head) {
       if (!writes || head >= count) break;
-      float turned[2 * kRun], placed[2 * kRun];
+      float values[2 * kRun], turned[2 * kRun];
+      widen(runs[head], values);
       AK_UNROLL for (int i = 0; i < 2 * kRun; ++i) {
-        const float* row = matrices[i / 2] + i % 2 * 2;
-        const float a = slot.element(runs[head], i / 2, 0), b = slot.element(runs[head], i / 2, 1);
-        turned[i] = ak::fma(row[0], a, row[1] * b) * norms[head];
+        const float crossed = factors.other[i] * slot.partner(values, i);
+        turned[i] = ak::fma(factors.own[i], values[i], crossed) * norms[head];
       }
-      AK_UNROLL for (int i = 0; i < 2 * kRun; ++i) {
-        const float apart = turned[i % kRun * 2 + i / kRun], together = turned[i];
-        placed[i] = slot.across ? apart : together;
-      }
-      Run::write(out, out_row + head * out_step + slot.starts[0], placed);
-      Run::write(out, out_row + head * out_step + slot.starts[1], placed + kRun);
+      Run::write(out, out_row + head * out_step + slot.starts[0], turned);
+      Run::write(out, out_row + head * out_step + slot.starts[1], turned + kRun);
     }
   }
 }

@@ -3,7 +3,8 @@ from support.machines import DTYPES
 
 
 def rope(machine, schedule, dtype):
-    sizes = [(16, 16), (48, 16), (128, 96), (256, 256), (1168, 1040)]
+    sizes = [(16, 16), (48, 16), (128, 96), (256, 256)]
+    sizes += [(1168, 1040)] if schedule != "aligned" else []
     sizes += [(2, 2), (70, 22)] if schedule == "any" else []
     for index, (head_dim, rot_dim) in enumerate(sizes):
         q, k, _ = machine.randn(2, 3, 8, head_dim, dtype=dtype).split([5, 2, 1], dim=2)
