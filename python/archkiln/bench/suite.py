@@ -34,6 +34,7 @@ class Result:
     microseconds: dict[str, float]
     errors: dict[str, float] = field(default_factory=dict)
     rate: float | None = None
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,18 @@ def sampled_rows(rows: Tensor, count: int = 256) -> Tensor:
     return rows[(len(rows) - 1) % step :: step]
 
 
+def check_errors(label: str, errors: Mapping[str, float], tolerance: float) -> None:
+    for name, error in errors.items():
+        if not error <= tolerance:
+            raise ArchkilnError(f"{name} is wrong at {label}: its relative error is {error:.3g}")
+
+
 def measure(shape: Shape, case: Case) -> Result:
     """Nothing is timed before every contender's result has been checked."""
     label = "x".join(map(str, shape))
     first, error_of = case.make()
     errors = {name: error_of(call()) for name, call in first.items()}
-    for name, error in errors.items():
-        if not error <= case.tolerance:
-            raise ArchkilnError(f"{name} is wrong at {label}: its relative error is {error:.3g}")
+    check_errors(label, errors, case.tolerance)
     sets = [first, *(case.make()[0] for _ in range(sets_for_cold_cache(case.bytes_read) - 1))]
     times = device_microseconds({name: [calls[name] for calls in sets] for name in first})
     return Result(label, times, errors, case.work / times[OURS])

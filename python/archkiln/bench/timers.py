@@ -47,6 +47,33 @@ def host_microseconds(contenders: Mapping[str, Call], rounds: int = 20) -> dict[
     return abba({name: _bound(timer, call) for name, call in contenders.items()}, rounds)
 
 
+def call_microseconds(
+    contenders: Mapping[str, Call], calls: int = 4, rounds: int = 4
+) -> dict[str, float]:
+    """Long calls made back to back, as a program would, with whatever gaps the host leaves."""
+
+    def timer(call: Call) -> float:
+        api: Any = torch.cuda
+        start, end = api.Event(True), api.Event(True)
+        call()
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1000 / calls
+
+    return abba({name: _bound(timer, call) for name, call in contenders.items()}, rounds)
+
+
+def working_bytes(call: Call) -> int:
+    """The most that torch has allocated during a call, beyond what it had before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def _bound(timer: Callable[[Call], float], call: Call) -> Callable[[], float]:
     timer(call)
     return lambda: timer(call)

@@ -77,4 +77,12 @@ def _summary(suite: Suite, results: list[Result]) -> tuple[dict[str, Any], str]:
         *(c for r in rivals for c in (f"{r} us", "ratio")),
     ]
     data = {"unit": suite.unit, "results": list(map(asdict, results)), "geometric_means": means}
-    return data, f"{suite.title}\n{table(headings, rows)}"
+    text = f"{suite.title}\n{table(headings, rows)}"
+    peaks = [
+        [result.case, name, f"{peak / 2**20:.0f}", f"{result.errors[name]:.4f}"]
+        for result in results
+        for name, peak in result.peak_bytes.items()
+    ]
+    if peaks:
+        text += f"\n\n{table([suite.axes, '', 'peak MiB', 'relative error'], peaks, left=2)}"
+    return data, text

@@ -57,7 +57,7 @@ def fused_views(shape: Shape, dtype: torch.dtype) -> Operands:
     return q[:, :, :queries], k[:, :, :keys], v[:, :, :keys]
 
 
-def _vendor_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def vendor_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
     with sdpa_kernel(backends, set_priority=True):
         return scaled_dot_product_attention(q, k, v)
@@ -86,7 +86,7 @@ def attention_case(heads: int, queries: int, keys: int, head_dim: int, dtype: to
         calls: dict[str, Call] = {OURS: partial(int8_attention, *qkv)}
         if rival:
             calls[PEER] = partial(rival.int8_attention, *qkv)
-        calls["cuDNN" if torch.version.cuda else "torch"] = partial(_vendor_attention, *qkv)
+        calls["cuDNN" if torch.version.cuda else "torch"] = partial(vendor_attention, *qkv)
         return calls, _error_against(qkv)
 
     return Case(make, 0.02, 2 * _elements(shape), _operations(shape))
