@@ -18,7 +18,9 @@ def test_saved_results_are_drawn_with_their_mean_and_their_losses(tmp_path, caps
     (tmp_path / "run.json").write_text(json.dumps(RUN), encoding=encoding)
     options = ["--results", tmp_path / "run.json", "--chart", tmp_path / "speed.svg"]
     assert run_json(capsys, "bench", *options)[0] == 0
-    texts = {text.strip() for text in ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()}
+    texts = {
+        text.strip() for text in ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
+    }
     assert {"linear, against <b>$x$", "1.41x", "A card, float16"} <= texts
     assert (tmp_path / "speed.svg").read_text().count("#d62728") == 1
 

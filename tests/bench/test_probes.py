@@ -12,7 +12,9 @@ from archkiln.bench.suites.everything import cases, raw_launches
 
 def test_every_function_that_launches_is_probed():
     functions = {name for name in dir(ak) if name[0].islower() and callable(getattr(ak, name))}
-    functions = {name for name in functions if ".ops." in inspect.getmodule(getattr(ak, name)).__name__}
+    functions = {
+        name for name in functions if ".ops." in inspect.getmodule(getattr(ak, name)).__name__
+    }
     assert functions - {probe.function for probe in PROBES} == {
         "int8_attention_is_available", "sol_attn_is_available",
         "prequantize_int8_attention", "int8_attention_from_prequantized",

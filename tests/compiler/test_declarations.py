@@ -39,6 +39,7 @@ CALL = "\n[calls.twice]\ndoc = ''\nsteps = [{{ {} }}]\n[kernels.triple]"
         (OP, '["dtype"]', '["count"]', "kernels.triple.template", "Known: dtype"),
         (OP, '"size"', '"sise"', "args.count.type", "mean 'size'"),
         (OP, '"float16"]', '"half"]', "args.dtype.values", "float32, float16, bfloat16"),
+        (OP, '"size"', '{ type = "size", after_stream = true }', "count.after_stream", "a default"),
         (OP, 'count = "', 'class = "', "args.class", "reserved"),
         (OP, "count % 2", "cuont % 2", '"count must be even"', "mean 'count'"),
         (OP, "ceil_div(count, width)", "count / width", "plain.grid", "ceil_div"),

@@ -235,3 +235,13 @@ def test_torch_compile_and_opcheck(device, request):
     torch.library.opcheck(ops.prequantize_int8_attention.default, (*inputs, 0.1))
     rest = (70, 65, 64, torch.bfloat16, None, False)
     torch.library.opcheck(ops.int8_attention_from_prequantized.default, (*tensors, *rest))
+
+
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.bfloat16), (20, torch.float32)])
+def test_a_token_major_result_has_the_same_bits(anywhere, head_dim, dtype):
+    q, k, v = (anywhere.randn(2, 3, tokens, head_dim, dtype=dtype) for tokens in (67, 9, 9))
+    out = ak.int8_attention(q, k, v, token_major=True)
+    assert out.transpose(1, 2).is_contiguous()
+    assert torch.equal(out, ak.int8_attention(q, k, v))
+    if anywhere.emulator is None:
+        torch.library.opcheck(torch.ops.archkiln.int8_attention.default, (q, k, v, None, None, False, True))

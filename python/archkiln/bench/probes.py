@@ -173,7 +173,9 @@ def _sol_chunks(make: Source, heads: int, tokens: int, head_dim: int, **options:
     return (list(qkv.split(4096)), tokens, heads, freqs, norms, kmean, kmean + 0.05), options
 
 
-def _rope(form: str, make: Source, tokens: int, heads: int, head_dim: int, **options: Any) -> Inputs:
+def _rope(
+    form: str, make: Source, tokens: int, heads: int, head_dim: int, **options: Any
+) -> Inputs:
     q, k, _ = make.normal(1, tokens, 3, heads, head_dim).unbind(2)
     k = k[:, :, : heads // options.pop("sharing", 1)]
     freqs = rotations(tokens, options.get("rot_dim", head_dim), make.device)[None, :, None]
@@ -276,7 +278,7 @@ PROBES = [
             **_each("width", 40, 64, 80, 256),
             **_each("batch", 2),
             **_each("sharing", 4),
-            **_flags("is_causal"),
+            **_flags("is_causal", "token_major"),
         },
     ),
     Probe(

@@ -125,6 +125,12 @@ def _argument(parent: Table, name: str, declared: object) -> Argument:
     if not isinstance(declared, dict):
         declared = {"values" if isinstance(declared, list) else "type": declared}
     table = Table(parent.path, parent.key_path(name), declared)
+    if "after_stream" in declared:
+        rest = {key: value for key, value in declared.items() if key != "after_stream"}
+        argument = _argument(parent, name, rest)
+        if argument.default is None:
+            table.fail("after_stream", "is for arguments that have a default. Add one.")
+        return replace(argument, after_stream=table.get("after_stream", bool))
     if "values" in declared:
         table.allow("values", "default")
         values = _axis_values(table)

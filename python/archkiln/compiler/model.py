@@ -15,6 +15,7 @@ class Argument:
     default: Number | None = None
     array: str = ""  # the array that it is an element of
     holds: str = ""  # the axis that gives the float type behind a void pointer
+    after_stream: bool = False  # so that adding it moves no positional argument of a function
 
     @property
     def symbols(self) -> dict[str, int]:

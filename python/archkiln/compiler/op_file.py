@@ -31,7 +31,7 @@ def load_ops(folder: Path, matrix: Matrix) -> dict[str, Launch]:
         if launch.name in launches:
             table.fail("", f"the op {launches[launch.name].op} has this name too. Rename one.")
         # Python's signatures need the arguments that have defaults last.
-        ordered = sorted(launch.arguments, key=lambda argument: argument.default is not None)
+        ordered = sorted(launch.arguments, key=lambda a: (a.default is not None, a.after_stream))
         launches[launch.name] = replace(launch, arguments=tuple(ordered))
 
     for root in files:

@@ -70,7 +70,9 @@ def attend(
     if reason:
         _warn_handed_back(reason)
         return None
-    return int8_attention(q, k, v, scale=scale, attn_mask=mask, is_causal=is_causal)
+    return int8_attention(
+        q, k, v, scale=scale, attn_mask=mask, is_causal=is_causal, token_major=True
+    )
 
 
 def _operand_objection(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str:

@@ -1,5 +1,6 @@
 """Dense attention with int8 Q, K and V and uint8 weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +49,15 @@ def int8_attention(
     scale: float | None = None,
     attn_mask: Tensor | None = None,
     is_causal: bool = False,
+    token_major: bool = False,
 ) -> Tensor:
     """softmax(scale * q @ k.mT + attn_mask) @ v, for q [B, H, Lq, D] and k, v [B, Hkv, Lk, D].
 
     The mask broadcasts to [B, H, Lq, Lk], and is bool (true attends) or is added. With `is_causal`,
-    query i sees the keys up to i. A query that sees no key gets zeros.
+    query i sees the keys up to i. A query that sees no key gets zeros. With `token_major`, the
+    result is a view of a contiguous [B, Lq, H, D], so joining its heads copies nothing.
     """
-    return _attention(q, k, v, scale, attn_mask, is_causal)
+    return _attention(q, k, v, scale, attn_mask, is_causal, token_major)
 
 
 def prequantize_int8_attention(
@@ -134,14 +137,27 @@ def _mask_arguments(place: Placement, mask: Tensor | None) -> tuple[int, int, in
     return place.address(mask), _MASK_TYPES[mask.dtype], batch, head, query
 
 
-def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+def _result(empty: Callable[[tuple[int, ...]], Tensor], q: Tensor, token_major: bool) -> Tensor:
+    batch, heads, queries, head_dim = q.shape
+    if token_major:
+        return empty((batch, queries, heads, head_dim)).transpose(1, 2)
+    return empty((batch, heads, queries, head_dim))
+
+
+def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     _sizes(q, k, v)
-    return q.new_empty(q.shape)
+    return _result(q.new_empty, q, any(options[3:]))
 
 
 @torch_op(_OP, _fake_attention)
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None, is_causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    mask: Tensor | None,
+    is_causal: bool,
+    token_major: bool = False,
 ) -> Tensor:
     batch, heads, _, queries, keys, head_dim = sizes = _sizes(q, k, v)
     scale, dtype = operands.softmax_scale(_OP, scale, head_dim), q.dtype
@@ -149,16 +165,17 @@ def _attention(
     place = GPU if q.is_cuda else off_gpu(_OP, q, head_dim=head_dim)
     if place is None:
         tensors = _quantize_on_cpu(q, k, v, scale)
-        return _attend_on_cpu(tensors, queries, keys, head_dim, mask, is_causal).to(dtype)
+        exact = _attend_on_cpu(tensors, queries, keys, head_dim, mask, is_causal)
+        return _result(q.new_empty, q, token_major).copy_(exact)
 
     (q, q_strides), (k, k_strides), (v, v_strides) = map(operands.readable, (q, k, v))
     device, address, mask = q.get_device(), place.address, _readable_mask(mask, keys)
-    out = place.empty((batch, heads, queries, head_dim), q.dtype, device)
+    out = _result(lambda shape: place.empty(shape, q.dtype, device), q, token_major)
     workspace = place.empty((launch.int8_attention_workspace_bytes(*sizes),), torch.int8, device)
     launch.int8_attention(
         address(q), address(k), address(v), address(out), address(workspace), *sizes,
         *q_strides, *k_strides, *v_strides, FLOAT_CODES[q.dtype], scale, is_causal,
-        *_mask_arguments(place, mask), device, place.stream(device),
+        *_mask_arguments(place, mask), device, place.stream(device), token_major,
     )  # fmt: skip
     return out.float() if dtype is torch.float32 else out
 

@@ -70,7 +70,11 @@ def contest(shape: Shape, dtype: torch.dtype, device: str = "cuda") -> Contest:
     terms += [size + normal(width) / 8 for size in (0, 0, 4, 0, 0, 1)]
     x = normal(1, tokens, width)
 
-    sides = {OURS: _side(Kernels(_our_linear, int8_attention), codes, terms, x)}
+    sides = {
+        OURS: _side(
+            Kernels(_our_linear, partial(int8_attention, token_major=True)), codes, terms, x
+        )
+    }
     if device != "cpu" and (rival := peer()):
         theirs = _peer_linear, rival.int8_attention, rival.rms_adaln, rival.rms_rope_split_half_
         sides[PEER] = _side(Kernels(*theirs), codes, terms, x)

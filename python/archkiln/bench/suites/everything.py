@@ -83,7 +83,9 @@ def raw_launches(call: Call) -> list[Call]:
 
     with ExitStack() as stack:
         for name in module_of().manifest.data["functions"]:
-            stack.enter_context(patch.object(launch, name, partial(recorded, getattr(launch, name))))
+            stack.enter_context(
+                patch.object(launch, name, partial(recorded, getattr(launch, name)))
+            )
         call()
     return made
 

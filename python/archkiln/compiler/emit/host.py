@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from archkiln.compiler.arguments import SCALARS
-from archkiln.compiler.emit.signatures import constants, query_arguments
+from archkiln.compiler.emit.signatures import constants, query_arguments, with_placement
 from archkiln.compiler.model import Argument, Kernel, Launch, Schedule
 from archkiln.compiler.plan import Plan
 from archkiln.expressions import Expression
@@ -118,7 +118,7 @@ def _parameters(arguments: Iterable[Argument]) -> list[str]:
 
 def _function(plan: Plan, launch: Launch) -> list[str]:
     cpp = _printer(plan, lambda name: f"arg_{name}")
-    parameters = ", ".join([*_parameters(launch.arguments), "int index", "uintptr_t stream"])
+    parameters = ", ".join(with_placement(launch, _parameters, "int index", "uintptr_t stream"))
     built = "true" if launch.ops <= set(plan.ops) else "false"
     checks = "\n        && ".join([built, *(cpp(rule.condition) for rule in launch.rules)])
     passed = ", ".join(f"arg_{argument.name}" for argument in launch.arguments)
@@ -159,7 +159,11 @@ def _binding(launch: Launch) -> list[str]:
         ]
 
     placement = ['nb::arg("device") = 0', 'nb::arg("stream") = 0']
-    parts = [f"call_{launch.name}", *annotations(launch.arguments), *placement, _string(launch.doc)]
+    parts = [
+        f"call_{launch.name}",
+        *with_placement(launch, annotations, *placement),
+        _string(launch.doc),
+    ]
     lines = [f'  module.def("{launch.name}", {", ".join(parts)});']
     for query in launch.queries:
         name = f"{launch.name}_{query}"

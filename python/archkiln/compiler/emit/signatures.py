@@ -1,6 +1,6 @@
 """The raw API as Python sees it, and its typed stub."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from archkiln.compiler.model import Argument, Launch
 from archkiln.compiler.plan import Plan
@@ -23,6 +23,14 @@ def constants(plan: Plan) -> dict[str, int]:
     return codes
 
 
+def with_placement(
+    launch: Launch, spell: Callable[[Iterable[Argument]], list[str]], device: str, stream: str
+) -> list[str]:
+    """A function's parameters in their order."""
+    early = spell(a for a in launch.arguments if not a.after_stream)
+    return [*early, device, stream, *spell(a for a in launch.arguments if a.after_stream)]
+
+
 def query_arguments(launch: Launch, query: str) -> list[Argument]:
     return [a for a in launch.arguments if a.name in launch.queries[query].names]
 
@@ -30,7 +38,7 @@ def query_arguments(launch: Launch, query: str) -> list[Argument]:
 def stub_source(plan: Plan) -> str:
     lines = [f"{name}: int" for name in constants(plan)]
     for launch in plan.launches.values():
-        parameters = [*_parameters(launch.arguments), "device: int = 0", "stream: int = 0"]
+        parameters = with_placement(launch, _parameters, "device: int = 0", "stream: int = 0")
         lines += ["", f"def {launch.name}({', '.join(parameters)}) -> None:", f"    {launch.doc!r}"]
         for query in launch.queries:
             parameters = [*_parameters(query_arguments(launch, query)), "device: int = 0"]
