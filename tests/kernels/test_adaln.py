@@ -64,6 +64,11 @@ def test_a_large_mean_does_not_cancel_the_variance(anywhere):
     torch.testing.assert_close(moved, still, rtol=0, atol=2e-3)
 
 
+def test_a_constant_row_gives_the_shift(anywhere):
+    x, term = anywhere.randn(9, 1).repeat(1, 5376) * 1000, anywhere.randn(5376)
+    assert torch.equal(ak.adaln(x, term, term), term.expand_as(x))
+
+
 def test_a_nan_stays_in_its_row(anywhere):
     x, term = anywhere.randn(9, 40), anywhere.randn(40)
     x[4, 7] = torch.nan

@@ -176,9 +176,10 @@ def test_overlap_is_found_exactly():
 
 
 def test_supports_agrees_with_the_call(kernels):
+    where = {"target": kernels.target} if kernels.emulator else {"device": kernels.device}
     for head_dim, dtype in product((2, 7, 8), (torch.float16, torch.float64)):
         x, freqs = kernels.randn(3, head_dim, dtype=dtype), checks.freqs(kernels, rot_dim=head_dim)
-        if ak.supports("rope", target=kernels.target, head_dim=head_dim, dtype=dtype):
+        if ak.supports("rope", **where, head_dim=head_dim, dtype=dtype):
             checks.check_rope("apply_rope1", x, None, freqs)
         else:
             with pytest.raises((ValueError, ak.UnsupportedError)):

@@ -68,7 +68,7 @@ def _independent_parts(condition: Expression) -> list[Expression]:
     """Conditions that share no name. Searching them apart keeps their costs from multiplying."""
     groups: list[tuple[frozenset[str], list[ast.expr]]] = []
     for term in _terms(condition.tree):
-        names, terms = Expression(term).names, []
+        names, terms = Expression(term).names, list[ast.expr]()
         for group in [group for group in groups if group[0] & names]:
             groups.remove(group)
             names, terms = names | group[0], terms + group[1]

@@ -37,6 +37,7 @@ AK_DEVICE void adaln(const Args& args) {
     ak::prefetch(ak::advance(scale, own * term_bytes));
     ak::prefetch(ak::advance(shift, own * term_bytes));
   }
+  const float count = float(args.width), inverse = ak::reciprocal(count);
   ak::await_previous_kernel();
 
   ak::Stored<T, kRun> runs[kRuns];
@@ -64,11 +65,12 @@ AK_DEVICE void adaln(const Args& args) {
   float mean = 0.0f, squares = 0.0f;
   if (args.center) {
     for_each_value([&](float value) { mean += value; });
-    mean = sum_row(mean, sums[0]) / float(args.width);
+    // One correction makes the quotient exact where it can be, as for a constant row.
+    const float sum = sum_row(mean, sums[0]), estimate = sum * inverse;
+    mean = ak::fma(ak::fma(-estimate, count, sum), inverse, estimate);
   }
   for_each_value([&](float value) { squares = ak::fma(value - mean, value - mean, squares); });
-  const float norm =
-      ak::rsqrt(ak::fma(sum_row(squares, sums[1]), ak::reciprocal(float(args.width)), args.eps));
+  const float norm = ak::rsqrt(ak::fma(sum_row(squares, sums[1]), inverse, args.eps));
 
   void* out = ak::advance(args.out, row.offset(args.out_strides) * ak::kBytesOf<T>);
   const auto modulate = [&](auto type) {
@@ -87,7 +89,8 @@ AK_DEVICE void adaln(const Args& args) {
           const int column = first + (batch + i) * pitch;
           float values[kRun];
           AK_UNROLL for (int j = 0; j < kRun; ++j)
-            values[j] = ak::fma((runs[batch + i][j] - mean) * norm, 1.0f + scales[i][j], shifts[i][j]);
+            values[j] =
+                ak::fma((runs[batch + i][j] - mean) * norm, 1.0f + scales[i][j], shifts[i][j]);
           if (column < width) ak::Stored<T, kRun>::write(out, column, values);
         }
       }
