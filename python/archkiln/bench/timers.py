@@ -48,14 +48,16 @@ def host_microseconds(contenders: Mapping[str, Call], rounds: int = 20) -> dict[
 
 
 def call_microseconds(
-    contenders: Mapping[str, Call], calls: int = 4, rounds: int = 4
+    contenders: Mapping[str, Call], calls: int = 8, rounds: int = 2
 ) -> dict[str, float]:
     """Long calls made back to back, as a program would, with whatever gaps the host leaves."""
 
     def timer(call: Call) -> float:
         api: Any = torch.cuda
         start, end = api.Event(True), api.Event(True)
-        call()
+        # The clocks first settle to this contender's power draw.
+        for _ in range(calls):
+            call()
         start.record()
         for _ in range(calls):
             call()

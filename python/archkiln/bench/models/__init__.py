@@ -1,4 +1,4 @@
-"""Models with random weights. Each is defined once, and runs on the kernels that a side gives it."""
+"""Models with random weights. Each is defined once, and runs on any side's kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -65,7 +65,7 @@ def contest(shape: Shape, dtype: torch.dtype, device: str = "cuda") -> Contest:
     floats = [(gaussian_weight(k, n, dtype, device),) for k, n in sizes]
     codes = [quantize_int8_convrot(weight, group_for(weight.shape[1])) for (weight,) in floats]
     # Attention averages V down to little, so its gate is large enough for a fault there to show.
-    terms = [rotations(tokens, _ROT_DIM, device)[None, :, None]]
+    terms = [rotations(tokens, _ROT_DIM, device)[None, :, None].to(dtype)]
     terms += [size + normal(HEAD_DIM) / 8 for size in (2, 1)]
     terms += [size + normal(width) / 8 for size in (0, 0, 4, 0, 0, 1)]
     x = normal(1, tokens, width)

@@ -5,8 +5,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from archkiln.bench.models import HEAD_DIM, Contest, Side, Wrap, unwrapped
 from archkiln.bench.models.kernels import (
@@ -19,6 +17,7 @@ from archkiln.bench.models.kernels import (
     swiglu,
 )
 from archkiln.bench.suite import OURS, Shape, relative_error
+from archkiln.bench.suites.attention import vendor_attention
 from archkiln.bench.suites.norms import rotations
 from archkiln.errors import ArchkilnError
 from archkiln.ops.w4a16_linear import w4a16_linear
@@ -48,26 +47,17 @@ def layer(
     return kernels.linear(hidden, down, bias=x[0])
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], set_priority=True):
-        return scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
-
 def _our_linear(x: Tensor, weights: Layer, bias: Tensor | None = None) -> Tensor:
     if len(weights) == 1:
         return biased_linear(x, weights, bias)
-    qweight, wscales, wzeros = weights
-    return w4a16_linear(x, qweight, wscales, wzeros, bias, _GROUP)
+    qweight, wscales = weights
+    return w4a16_linear(x, qweight, wscales, None, bias, _GROUP)
 
 
 def _quantized(k: int, n: int, dtype: torch.dtype, device: str) -> tuple[Layer, Layer]:
     """A layer in 4 bits, and the same values as floats, so that the sides compute one function."""
-    qweight, wscales, wzeros = w4a16.quantize(
-        gaussian_weight(k, n, dtype, device), _GROUP, dtype, symmetric=False
-    )
-    assert wzeros is not None
-    floats = w4a16.dequantize(qweight, wscales, wzeros, torch.float32).to(dtype)
-    return (qweight, wscales, wzeros), (floats,)
+    qweight, wscales, _ = w4a16.quantize(gaussian_weight(k, n, dtype, device), _GROUP, dtype)
+    return (qweight, wscales), (w4a16.dequantize(qweight, wscales, None, dtype),)
 
 
 def contest(
@@ -110,7 +100,7 @@ def contest(
 
     expected = side(in_fp32(biased_linear), 1, 1, torch.float32).build(unwrapped)()
     sides = {
-        OURS: side(Kernels(_our_linear, _attention), 0, 0 if quantize_head else 1),
-        "torch": side(Kernels(biased_linear, _attention), 1, 1),
+        OURS: side(Kernels(_our_linear, vendor_attention), 0, 0 if quantize_head else 1),
+        "torch": side(Kernels(biased_linear, vendor_attention), 1, 1),
     }
     return Contest(sides, lambda logits: relative_error(logits, expected))

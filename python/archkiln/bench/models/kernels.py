@@ -1,6 +1,7 @@
 """The kernels that a model is built from, for each side. Layers are tuples of a side's tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,7 @@ def in_fp32(float_linear: Callable[..., Tensor]) -> Kernels:
         for x, scale in zip((q, k), rest, strict=False):
             x.copy_(rope(x, freqs, True, scale, rest[2]))
 
-    return Kernels(wide_linear, attention, lambda *given: adaln(*given, center=False), rope_)
+    return Kernels(wide_linear, attention, partial(adaln, center=False), rope_)
 
 
 def gaussian_weight(k: int, n: int, dtype: torch.dtype, device: str) -> Tensor:

@@ -60,7 +60,7 @@ def fused_views(shape: Shape, dtype: torch.dtype) -> Operands:
 def vendor_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
     with sdpa_kernel(backends, set_priority=True):
-        return scaled_dot_product_attention(q, k, v)
+        return scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
 
 
 def _error_against(qkv: Operands) -> Callable[[Tensor], float]:

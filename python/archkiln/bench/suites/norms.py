@@ -37,7 +37,7 @@ def rotations(tokens: int, rot_dim: int, device: str) -> Tensor:
     rates = 1e4 ** -(torch.arange(0, rot_dim, 2, device=device) / rot_dim)
     angles = torch.arange(tokens, device=device)[:, None] * rates
     entries = (angles.cos(), -angles.sin(), angles.sin(), angles.cos())
-    return torch.stack(entries, -1).unflatten(-1, (2, 2))
+    return torch.stack(entries, -1).view(tokens, -1, 2, 2)
 
 
 def _contenders(form: str, *arguments: Any) -> dict[str, Call]:
@@ -46,7 +46,10 @@ def _contenders(form: str, *arguments: Any) -> dict[str, Call]:
 
 
 def _rope_arguments(form: str, shape: Shape, dtype: torch.dtype, device: str) -> tuple[Any, ...]:
-    """q and k are views of one projection: [B, H, L, D] for apply_rope, and else [B, L, H, D]."""
+    """q and k are views of one projection: [B, H, L, D] for apply_rope, and else [B, L, H, D].
+
+    The matrices are fp32, or of q's type for the forms with a norm.
+    """
     tokens, heads, head_dim = shape
     q, k, _ = torch.randn(1, tokens, 3, heads, head_dim, dtype=dtype, device=device).unbind(2)
     rot_dim = head_dim * 3 // 8 * 2 if form.endswith("_") else head_dim
@@ -56,12 +59,16 @@ def _rope_arguments(form: str, shape: Shape, dtype: torch.dtype, device: str) ->
     if form.startswith("apply"):
         return q, k, freqs
     scales = (1 + torch.randn(head_dim, dtype=dtype, device=device) / 8 for _ in range(2))
-    return q, k, freqs, *scales, 1e-6, *([rot_dim] if form.endswith("_") else [])
+    return q, k, freqs.to(dtype), *scales, 1e-6, *([rot_dim] if form.endswith("_") else [])
 
 
-def rope_case(form: str, shape: Shape, dtype: torch.dtype, device: str = "cuda") -> Case:
+def rope_case(
+    form: str, shape: Shape, dtype: torch.dtype, device: str = "cuda", packed: bool = False
+) -> Case:
     def make() -> Made:
-        q, k, freqs, *norm = arguments = _rope_arguments(form, shape, dtype, device)
+        q, k, freqs, *norm = _rope_arguments(form, shape, dtype, device)
+        if packed:
+            q, k, freqs = q.contiguous(), k.contiguous(), freqs.float()
         original = k.clone()
 
         def error_of(results: Any) -> float:
@@ -70,7 +77,7 @@ def rope_case(form: str, shape: Shape, dtype: torch.dtype, device: str = "cuda")
             k.copy_(original)  # an in-place form has written it
             return error
 
-        return _contenders(form, *arguments), error_of
+        return _contenders(form, q, k, freqs, *norm), error_of
 
     size = 2 * shape[0] * shape[1] * shape[2] * dtype.itemsize
     return Case(make, 0.005, size, 2 * size / 1e6)
@@ -126,6 +133,13 @@ SUITES = {
         partial(_each_form, rope_case, ROPE_FORMS),
         "TB/s",
         partial(_rehearse, rope_case, ROPE_FORMS[-1]),
+    ),
+    "rope-packed": Suite(
+        "RoPE of packed q and k with fp32 matrices, where comfy-kitchen is fastest",
+        "LxHxD",
+        [(1, 24, 128), (256, 24, 128), (1024, 24, 128), (4608, 24, 128), (16896, 24, 128)],
+        partial(_each_form, partial(rope_case, packed=True), ROPE_FORMS[:3]),
+        "TB/s",
     ),
     "adaln": Suite(
         "adaLN, with a scale and a shift for each batch item",
