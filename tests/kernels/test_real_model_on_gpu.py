@@ -5,8 +5,10 @@ import torch
 
 import archkiln as ak
 from archkiln.bench.quality import rounded_attention
+from archkiln.checks import int8 as int8_checks
+from archkiln.checks import svdquant as svdquant_checks
+from archkiln.checks import w4a16 as w4a16_checks
 from archkiln.reference import attention as reference
-from support import int8_checks, svdquant_checks, w4a16_checks
 from support.checkpoints import chain, error, llama, load, quantized
 from support.real_model import ATTENTIONS, LINEARS, captured
 

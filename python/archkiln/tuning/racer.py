@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from archkiln.bench.suite import relative_error
 from archkiln.bench.timers import Call, abba, replay_timer, sets_for_cold_cache
+from archkiln.compiler.emit.signatures import with_placement
 from archkiln.compiler.model import Launch, Schedule
 from archkiln.errors import ArchkilnError, UnsupportedError
 from archkiln.runtime.module import HOST, module_of
@@ -161,7 +162,8 @@ class Racer:
                     "project, and install its wheel."
                 )
             self._real[name] = getattr(extension, name)
-            defaults = {a.name: a.default for a in launch.arguments} | {"device": 0, "stream": 0}
+            order = with_placement(launch, lambda some: [a.name for a in some], "device", "stream")
+            defaults = dict.fromkeys(order, 0) | {a.name: a.default or 0 for a in launch.arguments}
             setattr(extension, name, partial(self._call, launch, defaults))
 
     def _call(self, launch: Launch, defaults: dict[str, Any], /, *given: Any, **named: Any) -> None:
