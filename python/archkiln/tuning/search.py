@@ -18,7 +18,8 @@ from archkiln.tuning.races import Races, Timing
 from archkiln.tuning.ranges import MARGIN, Range, fit_range
 from archkiln.tuning.workload import Shape, Trial, Workload
 
-MIN_GAIN = 0.03  # at a given shape. Over a whole range, half of it.
+_MIN_GAIN = 0.03  # at the given shapes
+_MIN_HELD_OUT_GAIN = 0.02
 _LOSS = 1.01
 _AS_GOOD = 1.03  # as the best candidate. Within this, code that is already built is preferred.
 _MAX_COST_PERCENT = 160  # what the variant's `cost` puts beyond this is not timed
@@ -123,7 +124,7 @@ class Search:
             schedule
             for schedule in self._candidates[site.kernel.name]
             if schedule.name in timings
-            and timings[schedule.name].ratio < 1 - MIN_GAIN
+            and timings[schedule.name].ratio < 1 - _MIN_GAIN
             and self._attempts[site, schedule.name] < _ATTEMPTS
             and (self._is_built(site, schedule) or len(self._new) < self._max_new)
             and not self._races.is_discarded(site.kernel, schedule)
@@ -166,8 +167,8 @@ class Search:
         if len(unseen) >= self._held_out and all(
             1 - geometric_mean(t.ratio for t in some) > max(least, 2 * fmean(t.noise for t in some))
             for some, least in (
-                ([timings[win] for win in found.wins], MIN_GAIN),
-                (unseen, MIN_GAIN / 2),
+                ([timings[win] for win in found.wins], _MIN_GAIN),
+                (unseen, _MIN_HELD_OUT_GAIN),
             )
         ):
             return Finding(
