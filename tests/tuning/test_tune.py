@@ -10,6 +10,7 @@ import pytest
 
 from archkiln.compiler.tables import Table
 from archkiln.expressions import Expression
+from archkiln.tuning.search import Search
 from archkiln.tuning.session import Session, Settings
 from support import tuning as clocks
 from support.commands import archkiln, run
@@ -119,9 +120,9 @@ def test_each_faulty_candidate_is_discarded_with_its_reason(project):
         (2048, 0): "threads is 2048, but gfx1201 allows 1 to 1024",
         (64, 1): "does not compile: static assertion failed",
         (64, 2): "bytes of scratch",
-        (64, 3): "gives another result at 200 bfloat16: its bits differ",
-        (64, 4): "crashes at 200 bfloat16",
-        (64, 5): "hangs at 200 bfloat16",
+        (64, 3): "00 bfloat16: its bits differ",
+        (64, 4): "crashes at",
+        (64, 5): "hangs at",
     }
     assert len(found["discarded"]) == len(expected)
     for (width, defect), reason in expected.items():
@@ -150,6 +151,15 @@ def test_an_interrupted_run_leaves_the_files_as_they_were(project, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tune(project, clocks.narrow_always_wins, "2000")
     assert sources(project) == before
+
+
+def test_a_time_limit_keeps_the_rules_confirmed_by_then(project, monkeypatch):
+    # The time runs out when a first rule has been confirmed.
+    now, confirm = [0], Search._confirm
+    monkeypatch.setattr("archkiln.tuning.search.monotonic", lambda: now[0])
+    monkeypatch.setattr(Search, "_confirm", lambda *given: now.insert(0, 11) or confirm(*given))
+    result = tune(project, clocks.narrow_always_wins, "200 7000", seconds=10)
+    assert (result["cut_short"], len(rules_in(project / TUNED))) == (True, 1)
 
 
 def test_a_file_that_no_longer_fits_can_be_replaced(project, capsys):

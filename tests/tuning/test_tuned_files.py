@@ -97,6 +97,7 @@ def test_a_rule_follows_the_cost(toy):
         (FILE, "[[kernels.triple", "[[kernels.double", "kernels.double: unknown key"),
         (FILE, "middle =", "wide =", "op.toml has a schedule of this name"),
         (FILE, "when =", "max_cost_percent = 90\nwhen =", "need a `cost`"),
+        (FILE, "when =", "times = 3\nwhen =", "times: expected a list"),
         (FILE, '"sm90"', '"sm91"', "unknown target"),
         (FILE, "format = 1", "format = 2", "reads format 1, not 2"),
     ],

@@ -17,6 +17,7 @@ _COUNTS = {
     "max-new": (0, "schedules that the next build may gain (default: 6)"),
     "held-out": (1, "other shapes that must confirm each rule (default: 8)"),
     "timeout": (1, "seconds after which a candidate counts as hung (default: 30)"),
+    "seconds": (1, "stop timing after this long, and write the rules confirmed by then"),
     "jobs": (1, "compilers at once (default: what the cores and memory allow)"),
 }
 
@@ -66,6 +67,8 @@ def run(options: argparse.Namespace) -> Outcome:
     sections = [text for item in data["kernels"].items() if (text := _kernel_text(*item))]
     if not options.compile_for:
         sections.append(_verdict(data, settings.write))
+    if data.get("cut_short"):
+        sections.append("--seconds ended the search early, so a longer one may find more.")
     if options.emulate:
         sections.append("These times are modelled, not measured.")
     return Outcome(data, "\n\n".join(sections))
@@ -103,6 +106,7 @@ def _verdict(data: dict[str, Any], may_write: bool) -> str:
     if not found:
         fate = f"{data['file']} is removed" if data["written"] else "nothing was written"
         return f"On {data['device']}, no candidate beat today's choice beyond the noise: {fate}."
+    rules = "1 rule" if found == 1 else f"{found} rules"
     if not may_write:
-        return f"On {data['device']}, {found} rules were found. A dry run writes nothing."
-    return f"Wrote {found} rules to {data['file']}. They apply after the next build."
+        return f"Found {rules} for {data['device']}. A dry run writes nothing."
+    return f"Wrote {rules} to {data['file']}. Build and install again for them to apply."

@@ -36,6 +36,7 @@ def read_tuned(tables: Sequence[Table], matrix: Matrix) -> list[TunedFile]:
     for table in tables:
         with explaining_misfit():
             table.allow("format", "target", "units", "kernels", "runs")
+            list(table.tables("runs"))
             target = target_name(table.get("target", str))
             units = table.positive("units") if "units" in table.items else 0
             file = TunedFile(table, table.choice("target", target, "target", matrix.targets), units)
@@ -91,6 +92,8 @@ def _replacement(
     usable: dict[str, Schedule],
 ) -> Replacement:
     rule.allow("replace", "use", "when", "max_cost_percent", "run", "images", "times")
+    # Only tuning reads the evidence, when it writes the file again.
+    rule.get("run", str, ""), rule.table("images"), rule.list_of("times", dict, [])
     old = declared[rule.choice("replace", rule.get("replace", str), "schedule", declared)]
     new = usable[rule.choice("use", rule.get("use", str), "schedule", usable)]
     percent = rule.positive("max_cost_percent") if "max_cost_percent" in rule.items else 0

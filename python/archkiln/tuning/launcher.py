@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterable
 from ctypes import byref, c_float, c_int32, c_int64, c_uint, c_uint64, c_void_p
+from itertools import chain
 from typing import Any
 
 from archkiln.compiler.model import Argument, Schedule, TensorMap
@@ -49,47 +50,61 @@ class Launcher:
         self._names = [field for field, _ in fields]
         self._struct = type("Args", (ctypes.Structure,), {"_fields_": fields})
         self._maps = ctypes.create_string_buffer(_MAP_BYTES * (len(schedule.tensor_maps) + 1))
+        described = [
+            (m.element_bytes, m.swizzle_bytes, *m.sizes, *m.strides, *m.box)
+            for m in schedule.tensor_maps
+        ]
+        shaping = chain(schedule.grid, schedule.block, [schedule.cluster], *described)
+        self._shaping = sorted({name for expression in shaping for name in expression.names})
+        self._shaped_by: list[int] | None = None
 
     def __call__(self, values: Values, stream: int) -> None:
-        schedule = self._schedule
+        # A graph holds many launches that differ only in their pointers.
+        if (shaping := [values[name] for name in self._shaping]) != self._shaped_by:
+            self._shape(values)
+            self._shaped_by = shaping
         packed = self._struct(*(values[name] for name in self._names))
         maps = -(-ctypes.addressof(self._maps) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
-        for index, tensor_map in enumerate(schedule.tensor_maps):
-            self._encode(maps + _MAP_BYTES * index, tensor_map, values)
-        parameters = (c_void_p * 2)(ctypes.addressof(packed), maps)
+        for index, (pointer, leading, trailing) in enumerate(self._encodings):
+            encoded, address = (
+                c_void_p(maps + _MAP_BYTES * index),
+                c_void_p(evaluate(pointer, values)),
+            )
+            self._driver.call("cuTensorMapEncodeTiled", encoded, *leading, address, *trailing)
+        parameters, config = (c_void_p * 2)(ctypes.addressof(packed), maps), self._config
+        if self._driver.backend == "hip":
+            rest = (config.shared_bytes, c_void_p(stream), parameters, None)
+            self._driver.call(
+                "hipModuleLaunchKernel", self._function, *config.grid, *config.block, *rest
+            )
+        else:
+            config.stream = stream
+            self._driver.call("cuLaunchKernelEx", byref(config), self._function, parameters, None)
+
+    def _shape(self, values: Values) -> None:
+        schedule, wanted = self._schedule, []
         grid, block = (
             (*(evaluate(size, values) for size in sizes), 1, 1)[:3]
             for sizes in (schedule.grid, schedule.block)
         )
-        if self._driver.backend == "hip":
-            rest = (self._shared_bytes, c_void_p(stream), parameters, None)
-            self._driver.call("hipModuleLaunchKernel", self._function, *grid, *block, *rest)
-            return
-        wanted = []
         if (cluster := evaluate(schedule.cluster, values)) > 1:
             wanted.append(_Attribute(_CLUSTER_DIMENSION, 0, (cluster, 1, 1)))
         if evaluate(schedule.early_start, values):
             wanted.append(_Attribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,)))
         attributes = (_Attribute * 2)(*wanted)
-        config = CudaLaunchConfig(grid, block, self._shared_bytes, stream, attributes, len(wanted))
-        self._driver.call("cuLaunchKernelEx", byref(config), self._function, parameters, None)
+        self._config = CudaLaunchConfig(grid, block, self._shared_bytes, 0, attributes, len(wanted))
+        self._encodings = [_encoding(tensor_map, values) for tensor_map in schedule.tensor_maps]
 
-    def _encode(self, address: int, described: TensorMap, values: Values) -> None:
-        def array(kind: Any, expressions: Iterable[Expression]) -> Any:
-            return (kind * 5)(*(evaluate(expression, values) for expression in expressions))
 
-        self._driver.call(
-            "cuTensorMapEncodeTiled",
-            c_void_p(address),
-            evaluate(described.element_bytes, values).bit_length() - 1,
-            len(described.sizes),
-            c_void_p(evaluate(described.pointer, values)),
-            array(c_uint64, described.sizes),
-            array(c_uint64, described.strides),
-            array(c_uint, described.box),
-            (c_uint * 5)(1, 1, 1, 1, 1),
-            0,
-            (evaluate(described.swizzle_bytes, values) // 32).bit_length(),
-            _L2_PROMOTION_256,
-            0,
-        )
+def _encoding(described: TensorMap, values: Values) -> tuple[Expression, list[Any], list[Any]]:
+    """A map's pointer, and the driver's arguments before and after it."""
+
+    def array(kind: Any, expressions: Iterable[Expression]) -> Any:
+        return (kind * 5)(*(evaluate(expression, values) for expression in expressions))
+
+    element_type = evaluate(described.element_bytes, values).bit_length() - 1
+    swizzle = (evaluate(described.swizzle_bytes, values) // 32).bit_length()
+    extents = [array(c_uint64, described.sizes), array(c_uint64, described.strides)]
+    extents += [array(c_uint, described.box), (c_uint * 5)(1, 1, 1, 1, 1)]
+    modes = [0, swizzle, _L2_PROMOTION_256, 0]
+    return described.pointer, [element_type, len(described.sizes)], [*extents, *modes]

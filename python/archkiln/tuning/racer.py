@@ -20,12 +20,11 @@ from archkiln.errors import ArchkilnError, UnsupportedError
 from archkiln.runtime.module import HOST, module_of
 from archkiln.tuning.dispatch import Values, evaluate
 from archkiln.tuning.launcher import Launcher
-from archkiln.tuning.races import Card, Clock, Timing
+from archkiln.tuning.races import HOPELESS, Card, Clock, Timing
 from archkiln.tuning.workload import Trial, Workload, load_workload
 
-_GRAPH_MICROSECONDS = 500
+_GRAPH_MICROSECONDS = 250
 _MOST_CALLS = 64
-_HOPELESS = 1.25  # a candidate this much slower is timed only once
 _WORST_ELEMENT = 16  # tolerances, of its own size plus the typical one
 
 Timer = Callable[[], float]
@@ -122,7 +121,7 @@ class Racer:
         timers = {"today": self._baseline, "candidate": self._timer(name)}
         if rounds > 1:
             timers["again"] = self._timer(self._today)
-        elif (once := timers["candidate"]()) > _HOPELESS * (usual := self._baseline()):
+        elif (once := timers["candidate"]()) > HOPELESS * (usual := self._baseline()):
             return Timing(usual, once, 0)
         samples = [abba(timers, 1) for _ in range(rounds)]
         ratios = [sample["candidate"] / sample["today"] for sample in samples]

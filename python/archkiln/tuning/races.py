@@ -19,6 +19,7 @@ from archkiln.tuning.workload import Trial
 
 # The microseconds that the emulator's launches took.
 Clock = Callable[[Sequence[Any]], float]
+HOPELESS = 1.25  # a candidate this much slower is timed only once
 _VERBS = {"wrong": "gives another result", "hung": "hangs", "crashed": "crashes"}
 _PREPARING = 10  # times the timeout, since it draws every set of inputs
 

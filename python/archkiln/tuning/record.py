@@ -39,8 +39,13 @@ def rule_of(finding: Finding, races: Races, run: str) -> Json:
     }
 
 
-def merged(old: Json, findings: Sequence[Finding], races: Races, setting: Json) -> Json:
-    """The `runs` and `kernels` of the file. What no rule refers to any more is left out."""
+def merged(
+    old: Json, findings: Sequence[Finding], races: Races, setting: Json, alone: bool
+) -> Json:
+    """The `runs` and `kernels` of the file. What no rule refers to any more is left out.
+
+    `alone` says that no other file serves this card.
+    """
     run = "r" + sha256(json.dumps(setting).encode()).hexdigest()[:6]
     kernels = {}
     for name in dict.fromkeys([*old.get("kernels", {}), *races.discarded]):
@@ -50,7 +55,7 @@ def merged(old: Json, findings: Sequence[Finding], races: Races, setting: Json) 
         kept = [rule for rule in before.get("rules", []) if not _superseded(rule, fresh)]
         # A rule that keeps op.toml's choice is only there to hold off a later one.
         contested = {rule["replace"] for rule in [*fresh, *kept] if rule["use"] != rule["replace"]}
-        rules = [rule for rule in [*fresh, *kept] if rule["replace"] in contested]
+        rules = [rule for rule in [*fresh, *kept] if rule["replace"] in contested or not alone]
         schedules = before.get("schedules", {}) | {
             new.name: {"variant": new.variant, **new.parameters}
             for finding in own

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
 from statistics import fmean, geometric_mean
+from time import monotonic
 
 from tqdm import tqdm
 
@@ -14,7 +15,7 @@ from archkiln.compiler.model import Schedule
 from archkiln.errors import ArchkilnError
 from archkiln.isolation import WorkerError
 from archkiln.tuning.dispatch import Site, evaluate
-from archkiln.tuning.races import Races, Timing
+from archkiln.tuning.races import HOPELESS, Races, Timing
 from archkiln.tuning.ranges import MARGIN, Range, fit_range
 from archkiln.tuning.workload import Shape, Trial, Workload
 
@@ -23,6 +24,8 @@ _MIN_HELD_OUT_GAIN = 0.02
 _LOSS = 1.01
 _AS_GOOD = 1.03  # as the best candidate. Within this, code that is already built is preferred.
 _MAX_COST_PERCENT = 160  # what the variant's `cost` puts beyond this is not timed
+_NEARBY = 3  # times, in each size. What was hopeless at two such shapes is not timed.
+_SEARCH_SHARE = 0.55  # of a time limit
 _ROUNDS = 3
 _ATTEMPTS = 3  # at one win with one candidate, each with a smaller range
 _DRAWS = 40  # for each held-out shape that is wanted
@@ -58,9 +61,15 @@ class Search:
         self._new: set[tuple[str, str]] = set()
         self._fitted: dict[tuple[object, ...], Range | None] = {}
         self.screened: dict[Site, dict[str, Timing]] = {}
+        self.cut_short = False
 
-    def run(self) -> list[Finding]:
-        self._screen()
+    def run(self, seconds: float) -> list[Finding]:
+        entrants = self._entrants()
+        self._races.build(
+            (site, schedule) for site, some in entrants.items() for schedule in (site.today, *some)
+        )
+        deadline = monotonic() + seconds
+        self._screen(entrants, monotonic() + _SEARCH_SHARE * seconds)
         open_sites = [site for site in self.screened if self._contenders(site)]
         self._races.build(
             (other, schedule)
@@ -74,6 +83,9 @@ class Search:
         total = len(open_sites)
         with tqdm(desc="confirming", total=total, mininterval=1) as progress:
             while proposal := self._propose(open_sites):
+                if monotonic() > deadline:
+                    self.cut_short = True
+                    break
                 if finding := self._confirm(proposal):
                     findings.append(finding)
                     if not self._is_built(proposal.wins[0], proposal.new):
@@ -87,31 +99,56 @@ class Search:
         )
         return sorted(kept, key=lambda finding: finding.ratio)
 
-    def _screen(self) -> None:
-        pairs = []
+    def _entrants(self) -> dict[Site, list[Schedule]]:
+        entrants = {}
         for shape in self._workload.shapes:
             trial = Trial(tuple(shape), *self._cases[0])
             try:
                 sites = self._races.sites(trial)
             except WorkerError as error:
                 raise ArchkilnError(f"cannot tune at {trial}: {error}") from None
-            pairs += [
-                (site, schedule)
-                for site in sites
-                for schedule in self._candidates[site.kernel.name]
-                if schedule.name != site.today.name
-                and evaluate(schedule.can, site.values)
-                and not (
-                    schedule.variant == site.chosen.variant
-                    and site.cost_percent(schedule) > _MAX_COST_PERCENT
-                )
-            ]
-        self._races.build([*pairs, *((site, site.today) for site, _ in pairs)])
-        for site, schedule in tqdm(pairs, "timing", mininterval=1):
-            if timing := self._races.race(site, schedule, 1):
-                self.screened.setdefault(site, {})[schedule.name] = timing
-                if timing.ratio > _LOSS:
-                    self._losses.setdefault((site.kernel.name, schedule.name), []).append(site)
+            for site in sites:
+                entrants[site] = [
+                    schedule
+                    for schedule in self._candidates[site.kernel.name]
+                    if schedule.name != site.today.name
+                    and evaluate(schedule.can, site.values)
+                    and not (
+                        schedule.variant == site.chosen.variant
+                        and site.cost_percent(schedule) > _MAX_COST_PERCENT
+                    )
+                ]
+        return {site: schedules for site, schedules in entrants.items() if schedules}
+
+    def _screen(self, entrants: dict[Site, list[Schedule]], deadline: float) -> None:
+        """In a random order, so that a search that is cut short has still seen every kind."""
+        order = self._random.sample(list(entrants), len(entrants))
+        with tqdm(desc="timing", total=sum(map(len, entrants.values())), mininterval=1) as progress:
+            for site in order:
+                if monotonic() > deadline:
+                    self.cut_short = True
+                    break
+                nearby = self._nearby(site)
+                for schedule in entrants[site]:
+                    known = [near[schedule.name] for near in nearby if schedule.name in near][:2]
+                    lost = len(known) == 2 and all(timing.ratio > HOPELESS for timing in known)
+                    if not lost and (timing := self._races.race(site, schedule, 1)):
+                        self.screened.setdefault(site, {})[schedule.name] = timing
+                        lost = timing.ratio > _LOSS
+                    if lost:
+                        self._losses.setdefault((site.kernel.name, schedule.name), []).append(site)
+                    progress.update()
+        self.screened = {site: self.screened[site] for site in entrants if site in self.screened}
+
+    def _nearby(self, site: Site) -> list[dict[str, Timing]]:
+        """The timings of the kernel's similar calls, the most similar first."""
+
+        def distance(other: Site) -> float:
+            pairs = zip(site.sizes.values(), other.sizes.values(), strict=True)
+            return max((max(pair) / max(1, min(pair)) for pair in pairs), default=1)
+
+        others = (other for other in self.screened if other.kernel is site.kernel)
+        return [self.screened[o] for o in sorted(others, key=distance) if distance(o) <= _NEARBY]
 
     def _is_built(self, site: Site, schedule: Schedule) -> bool:
         known = any(schedule is other for other in site.kernel.schedules)

@@ -1,5 +1,6 @@
 """One run of `archkiln tune`, from a project's folder to its tuned file."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ class Settings:
     max_new: int = 6
     held_out: int = 8
     timeout: float = 30
+    seconds: float = math.inf
     jobs: int = 0
     cache: Path | None = None
     fresh: bool = False
@@ -74,7 +76,7 @@ class Session:
             cache, count = self._cache(target), self._jobs(target)
             races = Races(worker, plan, self._op, cache, count, settings.timeout)
             search = Search(races, workload, candidates, settings.held_out, settings.max_new)
-            findings = search.run()
+            findings = search.run(settings.seconds)
 
         setting = {
             "device": card.name,
@@ -85,7 +87,7 @@ class Session:
         }
         units = {} if settings.every_card else {"units": card.units}
         content = {"format": FORMAT, "target": target.name, **units}
-        content |= merged(old, findings, races, setting)
+        content |= merged(old, findings, races, setting, alone=not others)
         written = settings.write and (bool(findings) or (settings.fresh and path.is_file()))
         if written and content["kernels"]:
             self._plan(target, [*others, Table(path, "", content)])  # the next build can use it
@@ -107,7 +109,8 @@ class Session:
                 for site, timings in search.screened.items()
                 if site.kernel.name == name
             ]
-        outcome = {"file": str(path), "written": written, "kernels": report}
+        outcome: Json = {"file": str(path), "written": written, "cut_short": search.cut_short}
+        outcome["kernels"] = report
         return {"op": self._op, "target": target.name, "units": card.units, **setting, **outcome}
 
     def compile_only(self, typed: str) -> Json:
