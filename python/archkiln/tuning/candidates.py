@@ -48,29 +48,33 @@ def find_candidates(
     one first. Then why each other was discarded, and how many were left untried."""
     features = {name: int(name in target.features) for name in matrix.features}
     found = [s for s in kernel.schedules if s.needs[0].bind(features).constant]
-    seen = {(s.variant, *s.parameters.values()) for s in found}
-    proposals = []
+    origins: dict[tuple[str, tuple[tuple[str, int], ...]], list[Schedule]] = {}
     for variant, families in kernel.candidates.items():
         declared = [s for s in found if s.variant == variant and not s.tuned]
         bases = [s for s in declared if s.needs[1].bind(features).constant] or declared
         for base, family in product(bases, families):
             if family.needs.bind(features).constant:
                 for parameters in _members(kernel, family, base.parameters):
-                    changes = sum(parameters[name] != base.parameters[name] for name in parameters)
-                    digest = sha256(repr((variant, sorted(parameters.items()))).encode())
-                    proposals.append((changes, digest.hexdigest(), base, parameters))
+                    origins.setdefault((variant, tuple(parameters.items())), []).append(base)
+    for schedule in found:
+        origins.pop((schedule.variant, tuple(schedule.parameters.items())), None)
+
+    proposals = []
+    for (variant, items), bases in origins.items():
+        changes = [[base.parameters[name] != value for name, value in items] for base in bases]
+        digest = sha256(repr((variant, sorted(items))).encode()).hexdigest()
+        # Names tell of the first parameters, so the base that agrees in those lends its own.
+        base = bases[changes.index(min(changes))]
+        proposals.append((min(map(sum, changes)), digest, base, dict(items)))
 
     discarded, taken, untried = {}, Counter[str](), 0
-    for _, digest_text, base, parameters in sorted(proposals, key=lambda proposal: proposal[:2]):
-        if (key := (base.variant, *parameters.values())) in seen:
-            continue
-        seen.add(key)
+    for _, digest, base, parameters in sorted(proposals, key=lambda proposal: proposal[:2]):
         if taken[base.variant] >= most:
             untried += 1
             continue
         table = Table(kernel.path, "(candidate)", {"variant": base.variant, **parameters})
         try:
-            schedule = kernel.read_schedule(tuned_name(base.name, digest_text), table)
+            schedule = kernel.read_schedule(tuned_name(base.name, digest), table)
             _require_room(kernel, schedule, target, matrix)
         except DeclarationError as error:
             discarded[describe(base.variant, parameters)] = reason_of(error)
