@@ -101,8 +101,7 @@ def test_tuning_again_changes_only_what_it_beats(project):
 def test_a_change_within_the_noise_is_not_written(project):
     before = sources(project)
     result = tune(project, clocks.narrow_wins_within_the_noise, "100 200 300 400")
-    screened = result["kernels"]["leaky_relu"]["shapes"]
-    assert min(ratio for shape in screened for ratio in shape["ratios"].values()) < 0.97
+    assert result["kernels"]["leaky_relu"]["unconfirmed"]
     assert sources(project) == before
 
 

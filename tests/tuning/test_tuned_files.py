@@ -131,7 +131,7 @@ def test_a_range_holds_its_wins_and_their_neighbours_but_no_loss(toy):
     for _ in range(50):
         sites = [site_at(plan, 10 * count) for count in draw.sample(range(20, 2000), 8)]
         ratios = {site: draw.uniform(0.5, 0.95) for site in sites[:5]}
-        found = fit_range(new, ratios, sites[5:])
+        found = fit_range(new, ratios, sites[5:], cautious=draw.random() < 0.5)
         assert min(ratios, key=ratios.get) in found.wins
         assert not any(map(found.holds, sites[5:]))
         for win in found.wins:

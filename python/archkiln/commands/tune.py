@@ -98,6 +98,12 @@ def _kernel_text(name: str, kernel: dict[str, Any]) -> str:
         rows.append([rule["replace"], rule["use"], *(f"{s:.2f}x" for s in speeds), rule["when"]])
     if rows:
         lines.append(table(["replace", "use", "given", "held out", "when"], rows, left=5))
+    if unconfirmed := kernel.get("unconfirmed"):
+        best = min(unconfirmed, key=lambda win: win["ratio"])
+        lines.append(
+            f"  Wins with no confirmed range: {len(unconfirmed)}, the largest "
+            f"{1 / best['ratio']:.2f}x at {best['call']}. Try more --shapes near it."
+        )
     return "\n".join(lines)
 
 

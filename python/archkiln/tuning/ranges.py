@@ -35,16 +35,24 @@ class Range:
         )
 
 
-def fit_range(new: Schedule, ratios: Mapping[Site, float], losses: Sequence[Site]) -> Range | None:
+def fit_range(
+    new: Schedule, ratios: Mapping[Site, float], losses: Sequence[Site], cautious: bool = False
+) -> Range | None:
     """A range around the best win and as many others as it can hold without a loss."""
     found = None
     for site in sorted(ratios, key=ratios.__getitem__):
-        found = _around(new, (*(found.wins if found else ()), site), ratios, losses) or found
+        found = (
+            _around(new, (*(found.wins if found else ()), site), ratios, losses, cautious) or found
+        )
     return found
 
 
 def _around(
-    new: Schedule, wins: tuple[Site, ...], ratios: Mapping[Site, float], losses: Sequence[Site]
+    new: Schedule,
+    wins: tuple[Site, ...],
+    ratios: Mapping[Site, float],
+    losses: Sequence[Site],
+    cautious: bool,
 ) -> Range | None:
     hull = {
         name: (min(win.values[name] for win in wins), max(win.values[name] for win in wins))
@@ -56,14 +64,17 @@ def _around(
     found = Range(wins[0].chosen, new, wins, bounds, percent)
     for loss in losses:
         if found.holds(loss):
-            if (smaller := _without(found, hull, loss)) is None:
+            if (smaller := _without(found, hull, loss, cautious)) is None:
                 return None
             found = smaller
     return found
 
 
-def _without(found: Range, hull: Mapping[str, tuple[int, int]], loss: Site) -> Range | None:
-    """Cut halfway to a loss, in the size in which it lies furthest from the wins."""
+def _without(
+    found: Range, hull: Mapping[str, tuple[int, int]], loss: Site, cautious: bool
+) -> Range | None:
+    """Cut halfway to a loss: in the cost, or else in the size in which it lies furthest from the
+    wins. That may be the wrong one, so a cautious cut is in all of them."""
     cuts = []
     for name, (low, high) in hull.items():
         size, (least, most) = loss.values[name], found.bounds[name]
@@ -71,12 +82,16 @@ def _without(found: Range, hull: Mapping[str, tuple[int, int]], loss: Site) -> R
             cuts.append((low / size, name, (math.isqrt(low * size) + 1, most)))
         elif size > high:
             cuts.append((size / high, name, (least, math.isqrt(high * size))))
-    dearest = max(win.cost_percent(found.new) for win in found.wins)
-    if (percent := loss.cost_percent(found.new)) > dearest:
-        return replace(found, max_cost_percent=(dearest + percent - 1) // 2 or dearest)
-    if cuts:
-        _, name, bounds = max(cuts)
-        return replace(found, bounds=found.bounds | {name: bounds})
+    dearest, percent = (
+        max(w.cost_percent(found.new) for w in found.wins),
+        loss.cost_percent(found.new),
+    )
+    if percent > dearest:
+        found = replace(found, max_cost_percent=(dearest + percent - 1) // 2 or dearest)
+    if not cautious:
+        cuts = [] if percent > dearest else sorted(cuts)[-1:]
+    if cuts or percent > dearest:
+        return replace(found, bounds=found.bounds | {name: bounds for _, name, bounds in cuts})
     if unseen := loss.axes.items() - {item for win in found.wins for item in win.axes.items()}:
         return replace(found, excluded=found.excluded | unseen)
     return None

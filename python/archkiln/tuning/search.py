@@ -27,7 +27,8 @@ _MAX_COST_PERCENT = 160  # what the variant's `cost` puts beyond this is not tim
 _NEARBY = 3  # times, in each size. What was hopeless at two such shapes is not timed.
 _SEARCH_SHARE = 0.55  # of a time limit
 _ROUNDS = 3
-_ATTEMPTS = 3  # at one win with one candidate, each with a smaller range
+_ATTEMPTS = 6  # at one win with one candidate, each with a smaller range
+_BOLD_ATTEMPTS = 2
 _DRAWS = 40  # for each held-out shape that is wanted
 _AT_AN_EDGE = 0.3
 
@@ -99,6 +100,13 @@ class Search:
         )
         return sorted(kept, key=lambda finding: finding.ratio)
 
+    def unconfirmed(self, findings: Sequence[Finding]) -> Iterator[tuple[Site, str, Timing]]:
+        """The best candidate at each shape where one seemed to win, and that got no rule."""
+        for site, timings in self.screened.items():
+            name, best = min(timings.items(), key=lambda item: item[1].ratio)
+            if best.ratio < 1 - _MIN_GAIN and not any(f.range.holds(site) for f in findings):
+                yield site, name, best
+
     def _entrants(self) -> dict[Site, list[Schedule]]:
         entrants = {}
         for shape in self._workload.shapes:
@@ -169,7 +177,7 @@ class Search:
         tried = sum(self._attempts[site, name] for name in timings)
         best = min((timings[schedule.name].ratio for schedule in winners), default=1)
         close = [s for s in winners if timings[s.name].ratio <= _AS_GOOD * best]
-        if tried >= 3 * _ATTEMPTS:
+        if tried >= 2 * _ATTEMPTS:
             return []
         return [schedule for schedule in close if self._is_built(site, schedule)] or close
 
@@ -182,8 +190,9 @@ class Search:
         scored = []
         for key, (new, ratios) in groups.items():
             losses = self._losses.get(key[:2], [])
-            if (state := (*key, len(losses), *ratios)) not in self._fitted:
-                self._fitted[state] = fit_range(new, ratios, losses)
+            cautious = any(self._attempts[site, new.name] >= _BOLD_ATTEMPTS for site in ratios)
+            if (state := (*key, len(losses), cautious, *ratios)) not in self._fitted:
+                self._fitted[state] = fit_range(new, ratios, losses, cautious)
             if found := self._fitted[state]:
                 scored.append((-sum(math.log(ratios[win]) for win in found.wins), found))
         return max(scored, key=lambda pair: pair[0])[1] if scored else None

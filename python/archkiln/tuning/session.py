@@ -99,6 +99,11 @@ class Session:
             own = (finding for finding in findings if finding.range.wins[0].kernel.name == name)
             kernel["discarded"] |= races.discarded[name]
             kernel["rules"] = [rule_of(finding, races, "") for finding in own]
+            kernel["unconfirmed"] = [
+                {"call": str(site.trial), "candidate": best, "ratio": round(timing.ratio, 3)}
+                for site, best, timing in search.unconfirmed(findings)
+                if site.kernel.name == name
+            ]
             kernel["shapes"] = [
                 {
                     "call": str(site.trial),
