@@ -21,7 +21,10 @@ def test_every_function_that_launches_is_probed():
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.function)
+# sol_attn_chunked streams its input, and so has no meta form.
+@pytest.mark.parametrize(
+    "probe", [p for p in PROBES if "chunked" not in p.function], ids=lambda probe: probe.function
+)
 def test_each_case_fits_its_function(probe):
     for _, draw in cases(probe, Source(torch.float16, "meta")):
         arguments, options = draw()

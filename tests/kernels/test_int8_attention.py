@@ -244,4 +244,6 @@ def test_a_token_major_result_has_the_same_bits(anywhere, head_dim, dtype):
     assert out.transpose(1, 2).is_contiguous()
     assert torch.equal(out, ak.int8_attention(q, k, v))
     if anywhere.emulator is None:
-        torch.library.opcheck(torch.ops.archkiln.int8_attention.default, (q, k, v, None, None, False, True))
+        torch.library.opcheck(
+            torch.ops.archkiln.int8_attention.default, (q, k, v, None, None, False, True)
+        )

@@ -1,57 +1,13 @@
-"""Ops that write to their arguments: their registration, and the overlaps that they refuse."""
+"""The overlaps that ops which write to their arguments refuse."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, cast
 
-import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _increment_version, _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
 
-from archkiln.ops.registry import Function
 from archkiln.ops.row_axes import Sizes
 
 Steps = tuple[tuple[int, int], ...]  # of each axis longer than 1: (stride in bytes, size), sorted
-
-
-def in_place_op(
-    name: str, fake: Callable[..., Any], written: int
-) -> Callable[[Function], Function]:
-    """As torch_op, for a function that writes to its first `written` arguments."""
-
-    def register(function: Function) -> Function:
-        names = list(inspect.signature(function).parameters)
-        op = torch.library.custom_op(f"archkiln::{name}", function, mutates_args=names[:written])
-        op.register_fake(fake)
-        schema = getattr(torch.ops.archkiln, name).default._schema
-        kinds = [str(argument.type) for argument in schema.arguments]
-        tensors = tuple((i, kind != "Tensor") for i, kind in enumerate(kinds) if "Tensor" in kind)
-
-        def call(*arguments: Any) -> None:
-            traced = is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state()
-            for position, optional in tensors:
-                tensor = arguments[position]
-                if isinstance(tensor, Tensor):
-                    traced = traced or type(tensor) not in (Tensor, torch.nn.Parameter)
-                    if tensor.requires_grad and torch.is_grad_enabled():
-                        raise NotImplementedError(
-                            f"archkiln.{name} is for inference, but {names[position]} requires "
-                            "grad. Call it under torch.no_grad()."
-                        )
-                elif tensor is not None or not optional:
-                    found = type(tensor).__name__
-                    raise TypeError(f"{name}: {names[position]} should be a tensor, but is {found}")
-            if traced or not arguments[0].is_cuda:
-                op(*arguments)
-            else:
-                function(*arguments)
-                _increment_version(arguments[:written])
-
-        return cast(Function, call)
-
-    return register
 
 
 def check_apart(op: str, written: Mapping[str, Tensor], read: Mapping[str, Tensor | None]) -> None:

@@ -7,7 +7,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack, is_grad_enabled
+from torch._C import (
+    _get_tracing_state,
+    _increment_version,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
 from torch.compiler import is_dynamo_compiling
 
 from archkiln.ops.tensors import mismatch
@@ -27,16 +32,16 @@ def _refuse_backward(gradient: Tensor, op: str) -> Tensor:
 _refuse_backward.register_fake(lambda gradient, op: gradient.new_empty(()))
 
 
-def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
+def torch_op(
+    name: str, fake: Callable[..., Any], written: int = 0
+) -> Callable[[Function], Function]:
     """The decorated function takes a tensor first, and is called with positional arguments.
 
-    The op's namespace is the function's top-level package.
+    It writes to its first `written` arguments. The op's namespace is its top-level package.
     """
 
     def register(function: Function) -> Function:
         namespace = function.__module__.partition(".")[0]
-        library = _library(namespace)
-        schema = torch.library.infer_schema(function, mutates_args=())
         names = list(inspect.signature(function).parameters)
 
         def shapes_only(*arguments: Any) -> Any:
@@ -47,15 +52,15 @@ def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
                     raise mismatch(name, argument, f"a tensor on {device}", value)
             return fake(*arguments)
 
-        # Only the second overload pays for an autograd kernel written in Python.
-        for overload in (name, f"{name}.tracked"):
-            library.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
-            library.impl(overload, torch.no_grad()(_outside_autocast(function)), "CPU")
-            library.impl(overload, function, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"{namespace}::{overload}", shapes_only, lib=library)
+        if written:
+            qualified, mutated = f"{namespace}::{name}", names[:written]
+            torch.library.custom_op(qualified, function, mutates_args=mutated).register_fake(
+                shapes_only
+            )
+        else:
+            _define(namespace, name, function, shapes_only)
         packet = getattr(getattr(torch.ops, namespace), name)
-        op, tracked = packet.default, packet.tracked
-        _register_refusal(f"{namespace}.{name}", tracked, library)
+        op, tracked = packet.default, None if written else packet.tracked
         types = [str(argument.type) for argument in op._schema.arguments]
         tensors = tuple((i, kind != "Tensor") for i, kind in enumerate(types) if "Tensor" in kind)
 
@@ -75,12 +80,35 @@ def torch_op(name: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
                         )
                     direct = False
                 if tensor.requires_grad and is_grad_enabled():
+                    if tracked is None:
+                        raise NotImplementedError(
+                            f"{namespace}.{name} is for inference, but {names[position]} requires "
+                            "grad. Call it under torch.no_grad()."
+                        )
                     return tracked(*arguments)
-            return function(*arguments) if direct and arguments[0].is_cuda else op(*arguments)
+            if not (direct and arguments[0].is_cuda):
+                return op(*arguments)
+            if written:
+                _increment_version(arguments[:written])
+            return function(*arguments)
 
         return cast(Function, call)
 
     return register
+
+
+def _define(
+    namespace: str, name: str, function: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    library, schema = _library(namespace), torch.library.infer_schema(function, mutates_args=())
+    # Only the second overload pays for an autograd kernel written in Python.
+    for overload in (name, f"{name}.tracked"):
+        library.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        library.impl(overload, torch.no_grad()(_outside_autocast(function)), "CPU")
+        library.impl(overload, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{namespace}::{overload}", fake, lib=library)
+    tracked = getattr(getattr(torch.ops, namespace), name).tracked
+    _register_refusal(f"{namespace}.{name}", tracked, library)
 
 
 def _outside_autocast(function: Callable[..., Any]) -> Callable[..., Any]:

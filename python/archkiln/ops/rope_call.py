@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import archkiln.launch as launch
-from archkiln.ops.in_place import check_apart, in_place_op
+from archkiln.ops.in_place import check_apart
 from archkiln.ops.placement import GPU, Placement, off_gpu
 from archkiln.ops.registry import torch_op
 from archkiln.ops.row_axes import (
@@ -98,7 +98,7 @@ def rotate_two(
     return q_out, k_out
 
 
-@in_place_op("rope1_", _fake_in_place, written=1)
+@torch_op("rope1_", _fake_in_place, written=1)
 def rotate_one_in_place(
     x: Tensor, freqs_cis: Tensor, scale: Tensor | None,
     epsilon: float, rot_dim: int, split_half: bool,
@@ -107,7 +107,7 @@ def rotate_one_in_place(
     _rotate({"x": (x, x, scale)}, freqs_cis, (epsilon, rot_dim, split_half))
 
 
-@in_place_op("rope_", _fake_in_place, written=2)
+@torch_op("rope_", _fake_in_place, written=2)
 def rotate_two_in_place(
     q: Tensor, k: Tensor, freqs_cis: Tensor, q_scale: Tensor | None, k_scale: Tensor | None,
     epsilon: float, rot_dim: int, split_half: bool,
