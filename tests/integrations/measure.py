@@ -54,7 +54,10 @@ def attention_calls(length, heads, kv_heads, head_dim, masking, queries=None, ke
     def whole(function):
         return function(q, k, v, **options).transpose(1, 2).contiguous()
 
-    calls = {"ours": partial(whole, ak.int8_attention), "sdpa": partial(whole, sdpa)}
+    calls = {
+        "ours": partial(whole, partial(ak.int8_attention, token_major=True)),
+        "sdpa": partial(whole, sdpa),
+    }
     return calls, is_faster(q, k, options["attn_mask"], options["is_causal"])
 
 

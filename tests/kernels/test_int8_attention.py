@@ -247,3 +247,13 @@ def test_a_token_major_result_has_the_same_bits(anywhere, head_dim, dtype):
         torch.library.opcheck(
             torch.ops.archkiln.int8_attention.default, (q, k, v, None, None, False, True)
         )
+
+
+def test_causal_heads_are_right_in_every_band(machine):
+    batch, tokens = (3, 700) if machine.takes_large_cases else (1, 130)
+    q, k, v = (machine.randn(batch, 35, tokens, 16) for _ in range(3))
+    out = ak.int8_attention(q, k, v, is_causal=True)
+    for head in (0, 31, 32, 34):
+        alone = (tensor[-1:, head : head + 1] for tensor in (q, k, v))
+        assert torch.equal(out[-1:, head : head + 1], ak.int8_attention(*alone, is_causal=True))
+    assert out.isfinite().all()

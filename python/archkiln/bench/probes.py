@@ -156,7 +156,7 @@ def _sol(make: Source, heads: int, tokens: int, head_dim: int, **options: Any) -
     shape = (1, tokens, heads, options.pop("width", head_dim))
     q, k, v = (video_like(shape, make.dtype, make.device) for _ in range(3))
     lengths = (tokens - torch.arange(0, tokens, 64, device=make.device)).clamp(max=64).int()
-    drawn = {
+    drawn: dict[str, Callable[[], Tensor]] = {
         "key_bias": lambda: make.normal(tokens).float(),
         "block_len": lambda: lengths,
         "coarse_gate": lambda: make.normal(*shape),

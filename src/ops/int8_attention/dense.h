@@ -16,6 +16,8 @@ struct Task {
   static constexpr int kMaskBytes = kMask == MaskType::bool_mask   ? 1
                                     : kMask == MaskType::fp32_mask ? 4
                                                                    : 2;
+  // Few enough that several blocks read each head's keys at once, from L2.
+  static constexpr uint32_t kCausalBand = 32;
   const Args& args;
   uint32_t head;  // counted through the batch
   int first_block;
@@ -24,11 +26,18 @@ struct Task {
     return ak::ceil_div(args.queries, Config::query_blocks * kBlock);
   }
 
-  // A head's last queries go first, since a causal mask gives them the most work.
-  AK_DEVICE Task(const Args& args, uint32_t index)
-      : args(args),
-        head(index / per_head(args)),
-        first_block((per_head(args) - 1 - index % per_head(args)) * Config::query_blocks) {}
+  // Causal tasks grow with their position. So a band of heads goes through the positions together,
+  // and bands alternate in direction and end on the shortest: neighbours in the order then take
+  // equally long, which is what lets persistent blocks share the work evenly.
+  AK_DEVICE Task(const Args& args, uint32_t index) : args(args) {
+    const uint32_t positions = per_head(args), band = args.is_causal ? kCausalBand : 1;
+    const uint32_t first = index / (band * positions) * band, within = index - first * positions;
+    const uint32_t left = args.batch * args.heads - first, members = ak::min(band, left);
+    const uint32_t step = within / members;
+    const bool rising = args.is_causal && (left - 1) / kCausalBand % 2;
+    head = first + within - step * members;
+    first_block = (rising ? step : positions - 1 - step) * Config::query_blocks;
+  }
 
   AK_DEVICE int64_t kv_head() const { return head / uint32_t(args.heads / args.kv_heads); }
   AK_DEVICE KeyBlock first_key_block() const {

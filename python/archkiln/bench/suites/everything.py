@@ -102,7 +102,7 @@ def _interfaces(shapes: Sequence[Shape], dtype: torch.dtype) -> Iterator[Result]
             pool = api.MemPool()
             with api.use_mem_pool(pool):
                 launches = raw_launches(eager)
-            calls = {"function": eager, "raw": partial(_call_each, launches)}
+            calls: dict[str, Call] = {"function": eager, "raw": partial(_call_each, launches)}
             if probe.module:
                 calls["module"] = partial(probe.module(*rest, **options), x)
             torch.compiler.reset()
