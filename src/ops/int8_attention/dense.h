@@ -1,6 +1,7 @@
 // What both dense kernels do around their products: divide the work, mask, and store.
 #pragma once
 
+#include "device/wide_store.h"
 #include "softmax.h"
 
 namespace kernels::attend_int8 {
@@ -85,14 +86,15 @@ struct Task {
   AK_DEVICE void store(const State& state, int first_query, const float* value_scales) const {
     const bool whole_runs = args.head_dim % ak::kRun == 0 && ak::is_aligned(args.out, 16);
     const uint32_t interleaved = args.token_major ? args.heads : 1, within = head % interleaved;
-    const int64_t first_row = int64_t(head - within) * args.queries + within;
+    const uint32_t first_row = (head - within) * args.queries + within;  // under 2^28
     state.finish(value_scales, [&](int row, int run, const auto& values) {
       const int query = first_query + State::query(row), channel = State::channel(run);
       if (query >= args.queries || channel >= args.head_dim) return;
-      const int64_t index = (first_row + int64_t(query) * interleaved) * args.head_dim + channel;
+      const uint64_t start = uint64_t(first_row + query * interleaved) * uint32_t(args.head_dim);
       const ak::Bytes16 packed = pack_halves(values, args.dtype);
-      void* out = ak::advance(args.out, 2 * index);
-      whole_runs ? ak::store(out, packed) : ak::store_ragged(out, packed, args.head_dim - channel);
+      void* out = ak::advance(args.out, 2 * (start + channel));
+      whole_runs ? ak::store_wide(out, packed)
+                 : ak::store_ragged(out, packed, args.head_dim - channel);
     });
   }
 
