@@ -253,7 +253,7 @@ def test_causal_heads_are_right_in_every_band(machine):
     batch, tokens = (3, 700) if machine.takes_large_cases else (1, 130)
     q, k, v = (machine.randn(batch, 35, tokens, 16) for _ in range(3))
     out = ak.int8_attention(q, k, v, is_causal=True)
-    for head in (0, 31, 32, 34):
-        alone = (tensor[-1:, head : head + 1] for tensor in (q, k, v))
-        assert torch.equal(out[-1:, head : head + 1], ak.int8_attention(*alone, is_causal=True))
-    assert out.isfinite().all()
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), is_causal=True
+    )
+    assert ((out - expected).norm(dim=(2, 3)) / expected.norm(dim=(2, 3))).max() <= 0.02

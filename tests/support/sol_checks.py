@@ -26,8 +26,8 @@ def traced(function, *arguments, **options):
     choices, attend = [], Pipeline.attend
 
     def recording(pipeline, *rest):
-        found = attend(pipeline, *rest)
-        routes = _bits(found["routes"], 32).flatten(2)[..., : pipeline.key_blocks]
+        found = attend(pipeline, *rest).arrays()
+        routes = _bits(found["routes"], 32).flatten(2)[..., : pipeline.sizes.key_blocks]
         choices.extend(zip(routes, found.get("chosen", [None] * len(routes)), strict=True))
 
     with patch.object(Pipeline, "attend", recording):

@@ -228,11 +228,11 @@ def _prequantize(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Six:
     )  # fmt: skip
     launch.quantize_keys(
         address(k), address(k_codes), address(k_scales), *kv_sizes, width, *k_strides, code,
-        address(centre), address(k_factors), device, stream,
+        address(centre), address(k_factors), device, stream, independent=1,
     )  # fmt: skip
     launch.quantize_queries(
         address(q), address(q_codes), address(q_scales), *q_sizes, width, *q_strides, code, scale,
-        address(q_factors), device, stream,
+        address(q_factors), device, stream, independent=1,
     )  # fmt: skip
     return q_codes, q_scales, k_codes, k_scales, v_codes, v_scales
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from archkiln.errors import UnsupportedError
 from archkiln.ops.attention_operands import half_type, softmax_scale
-from archkiln.ops.sol_pipeline import blocks_of
+from archkiln.ops.sol_programs import blocks_of
 from archkiln.ops.tensors import float_code, mismatch, packed
 from archkiln.reference.sol import Settings
 from archkiln.runtime.module import module_of
@@ -34,8 +35,7 @@ def checked_settings(
     q_offset: int = 0,
 ) -> Settings:
     queries, keys, head_dim = sizes
-    codes = {"queries": queries, "keys": keys, "head_dim": head_dim}
-    if reason := module_of().manifest.objection("sol_attn", None, codes):
+    if reason := _objection(queries, keys, head_dim):
         raise UnsupportedError(f"{op}: {reason}")
     if math.isnan(tau):
         raise mismatch(op, "tau", "a number", tau)
@@ -51,6 +51,12 @@ def checked_settings(
         softmax_scale(op, scale, head_dim), tau, topk_ratio, _range(op, "sink_blocks", sink_blocks),
         _range(op, "sink_q", sink_q), tail, token_aug, q_offset,
     )  # fmt: skip
+
+
+@lru_cache(maxsize=1024)
+def _objection(queries: int, keys: int, head_dim: int) -> str:
+    codes = {"queries": queries, "keys": keys, "head_dim": head_dim}
+    return module_of().manifest.objection("sol_attn", None, codes)
 
 
 def _range(op: str, name: str, ends: Sequence[int] | None) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Sol sparse attention: exact over routed blocks of keys, with one pooled term for each other."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -123,9 +124,11 @@ def _sol_attn(
     at_once = WORKSPACE_BYTES // (
         pipeline.prepared_bytes() + pipeline.attending_bytes(gate is not None)
     )
-    for items in even_parts(batch, at_once // heads):
-        for some_heads in even_parts(heads, at_once):
-            part = (items, slice(None), some_heads)
+    if 0 < batch * heads <= at_once:
+        pipeline.attend(pipeline.prepare_whole(q, k, v), out, bias, gate)
+    else:
+        for items, some in product(even_parts(batch, at_once // heads), even_parts(heads, at_once)):
+            part = (items, slice(None), some)
             pipeline.attend(
                 pipeline.prepare_whole(q[part], k[part], v[part]), out[part],
                 None if bias is None else bias[items], None if gate is None else gate[part],

@@ -1,17 +1,19 @@
 """Sol attention on a QKV projection that arrives in chunks, and never exists whole as floats."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from archkiln.ops import sol_arguments as arguments
+from archkiln.ops import sol_programs as programs
 from archkiln.ops.attention_operands import half_type
 from archkiln.ops.placement import GPU, off_gpu
 from archkiln.ops.registry import torch_op
-from archkiln.ops.sol_pipeline import Pipeline, Prepared, even_parts
+from archkiln.ops.sol_pipeline import Pipeline, Prepared, even_parts, viewed
 from archkiln.ops.tensors import check_vector, float_code, mismatch, packed
 from archkiln.reference import sol as reference
 from archkiln.reference.attention import BLOCK
@@ -36,8 +38,8 @@ class _Source:
     split_half: bool
     dtype: torch.dtype = torch.bfloat16  # of the chunks, once one has come
 
-    def visit(self, use: Callable[[int, Tensor, Tensor, Tensor], object]) -> None:
-        """Calls use(first block, q, k, v), with views [1, rows, heads, head_dim]."""
+    def visit(self, use: Callable[[int, Tensor], object]) -> None:
+        """Calls use(first block, chunk [1, rows, 3 * heads, head_dim])."""
         tokens, heads, head_dim = self.shape
         width, where, start = 3 * heads * head_dim, self.rope.device, 0
         for chunk in self.chunks() if callable(self.chunks) else self.chunks:
@@ -53,19 +55,11 @@ class _Source:
                 expected = f"chunks that start at multiples of {BLOCK} and cover {tokens} rows"
                 raise mismatch(_OP, "qkv_chunks", expected, f"one of {rows} rows at {start}")
             if rows:
-                use(start // BLOCK, *chunk.reshape(1, rows, 3, heads, head_dim).unbind(2))
+                use(start // BLOCK, chunk.reshape(1, rows, 3 * heads, head_dim))
             start += rows
             del chunk  # before the next is made
         if start != tokens:
             raise mismatch(_OP, "qkv_chunks", f"{tokens} rows in all", start)
-
-    def roping(self, which: int, first_block: int) -> dict[str, Any]:
-        """The arguments of launch.sol_prepare for Q (0) or K (1)."""
-        return {
-            "first_block": first_block, "roped": 1, "norm_weight": self.norm_weights[which],
-            "norm_eps": self.eps, "rope": self.rope, "rope_width": 2 * self.rope.shape[1],
-            "split_half": self.split_half,
-        }  # fmt: skip
 
 
 def sol_attn_chunked(
@@ -163,7 +157,8 @@ def _chunked(
     allowed = ATTENDING_BYTES * (3 if token_aug else 1)
     for heads in even_parts(h, allowed // pipeline.attending_bytes(gate is not None)):
         part = (slice(None), slice(None), heads)
-        pipeline.attend(kept.heads(heads), out[part], None, None if gate is None else gate[part])
+        some = out if heads.stop - heads.start == h else out[part]
+        pipeline.attend(kept, some, None, None if gate is None else gate[part], heads.start)
     return out.to(source.dtype), kmean, vscale
 
 
@@ -202,35 +197,33 @@ def _checked_source(
 def _produce(
     pipeline: Pipeline, source: _Source, kmean: Tensor | None, vscale: Tensor | None
 ) -> tuple[Prepared, Tensor, Tensor]:
-    kept, blocks = pipeline.allocate(source.shape[1]), pipeline.key_blocks
-    maxima = pipeline.empty(*kept.v_means.shape)
+    (_, heads, head_dim), sizes = source.shape, pipeline.sizes
+    kept, (q_norm, k_norm) = pipeline.allocate(heads), source.norm_weights
+    roping = programs.Roping(source.eps, 2 * source.rope.shape[1], source.split_half)
 
-    def pool_values(first: int, v: Tensor) -> None:
-        pipeline.prepare(v, blocks, first_block=first, means=kept.v_means, maxima=maxima)
-
-    def measure(first: int, q: Tensor, k: Tensor, v: Tensor) -> None:
-        pipeline.prepare(k, blocks, means=kept.k_means, **source.roping(1, first))
-        pool_values(first, v)
-
-    def quantize(first: int, q: Tensor, k: Tensor, v: Tensor) -> None:
-        pipeline.prepare_queries(q, kept, **source.roping(0, first))
-        pipeline.quantize_keys(k, kept, means=kept.k_means, **source.roping(1, first))
-        pool_values(first, v)
-        pipeline.quantize_values(v, kept, first)
+    def prepare(measuring: bool, first_block: int, chunk: Tensor) -> None:
+        chunk, view = viewed(chunk)
+        if view.head_stride != head_dim:
+            chunk, view = viewed(chunk.contiguous())
+        program = programs.preparing_chunk(
+            sizes, pipeline.settings.scale, view._replace(heads=heads), first_block, roping,
+            measuring,
+        )  # fmt: skip
+        pipeline.run(program, kept, chunk=chunk, rope=source.rope, q_norm=q_norm, k_norm=k_norm)
 
     def summarize() -> tuple[Tensor, Tensor]:
-        return pipeline.summarize(kept, maxima, reference.VALUE_MARGIN, reference.LEAST_VALUE_SCALE)
+        means, scales = pipeline.empty(heads, head_dim), pipeline.empty(heads, head_dim)
+        pipeline.run(programs.summarizing(sizes, heads), kept, kmean=means, vscale=scales)
+        return means, scales
 
     if kmean is None or vscale is None:
         if not callable(source.chunks):
             source.chunks = list(source.chunks)
-        source.visit(measure)
+        source.visit(partial(prepare, True))
         kmean, vscale = summarize()
-    kept = replace(
-        kept, centre=packed(kmean, torch.float32),
-        v_scales=vscale.clamp(min=reference.LEAST_VALUE_SCALE).contiguous(),
-    )  # fmt: skip
-    source.visit(quantize)
+    v_scales = vscale.clamp(min=reference.LEAST_VALUE_SCALE).contiguous()
+    kept = Prepared(kept.kept, heads, packed(kmean, torch.float32), v_scales)
+    source.visit(partial(prepare, False))
     return kept, *summarize()
 
 
@@ -242,9 +235,9 @@ def _on_cpu(
     kmean: Tensor | None,
     vscale: Tensor | None,
 ) -> Results:
-    parts: list[list[Tensor]] = []
-    source.visit(lambda first, *views: parts.append([view[0].clone() for view in views]))
-    *q_and_k, v = map(torch.cat, zip(*parts, strict=True))
+    parts: list[Tensor] = []
+    source.visit(lambda first, chunk: parts.append(chunk[0].clone()))
+    *q_and_k, v = torch.cat(parts).chunk(3, 1)
     q, k = (
         reference.norm_and_rope(x, weight, source.eps, source.rope, source.split_half)
         for x, weight in zip(q_and_k, source.norm_weights, strict=True)

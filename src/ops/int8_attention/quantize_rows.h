@@ -145,7 +145,7 @@ AK_DEVICE void quantize_rows(const auto& args) {
                       args.token_stride, args.head_dim);
   const bool present = head < args.batch * args.heads;
   if (present) rows.prefetch_rows<Config::width>(first_token, args.tokens);
-  await_previous_kernel();
+  const ChainLink link(args.independent);
   if (!present) return;
 
   using Group = RowGroup<Config::width>;

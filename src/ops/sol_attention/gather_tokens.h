@@ -63,7 +63,7 @@ AK_DEVICE uint32_t list_tokens(const Args& args, int64_t head, int pair, Shared&
 }
 
 // 16 keys share a scale, so each is rounded again to the largest of its new group's.
-template <int Width>
+template <int Width, int AtOnce>
 AK_DEVICE void copy_key(const Args& args, const KeyBlock& head, uint32_t token, bool live,
                         int64_t first_block) {
   using Tile = ak::PieceTile<kBlock>;
@@ -78,15 +78,17 @@ AK_DEVICE void copy_key(const Args& args, const KeyBlock& head, uint32_t token, 
       head.plus<Width>(token / kBlock).keys + Tile::offset(row_of_key(token % kBlock), 0);
   int8_t* to = args.token_k_codes + (first_block + thread / kBlock) * kBlock * Width +
                Tile::offset(row_of_key(thread % kBlock), 0);
-  ak::Bytes16 pieces[Width / 16];
-  AK_UNROLL for (int piece = 0; piece < Width / 16; ++piece)
-    pieces[piece] = ak::load<ak::Bytes16>(from + Tile::offset(0, piece));
-  AK_UNROLL for (int piece = 0; piece < Width / 16; ++piece) {
-    AK_UNROLL for (uint32_t& word : pieces[piece].word) {
-      const auto code = [&](int i) { return float(int8_t(word >> 8 * i)) * ratio; };
-      word = ak::round_to_bytes<true>(code(0), code(1), code(2), code(3));
+  AK_NO_UNROLL for (int first = 0; first < Width / 16; first += AtOnce) {
+    ak::Bytes16 pieces[AtOnce];
+    AK_UNROLL for (int piece = 0; piece < AtOnce; ++piece)
+      pieces[piece] = ak::load<ak::Bytes16>(from + Tile::offset(0, first + piece));
+    AK_UNROLL for (int piece = 0; piece < AtOnce; ++piece) {
+      AK_UNROLL for (uint32_t& word : pieces[piece].word) {
+        const auto code = [&](int i) { return float(int8_t(word >> 8 * i)) * ratio; };
+        word = ak::round_to_bytes<true>(code(0), code(1), code(2), code(3));
+      }
+      ak::store(to + Tile::offset(0, first + piece), pieces[piece]);
     }
-    ak::store(to + Tile::offset(0, piece), pieces[piece]);
   }
 }
 
@@ -147,7 +149,7 @@ AK_DEVICE void gather_tokens(const Args& args) {
     shared.value_offsets[thread / kBlock * kBlock + position(thread)] =
         token / kBlock * (kBlock * kWidth) + position(token) / 16 * (16 * kWidth) +
         position(token) % 16;
-    copy_key<kWidth>(args, keys, token, thread < count, first_block);
+    copy_key<kWidth, ak::min(kWidth / 16, Config::pieces)>(args, keys, token, thread < count, first_block);
     if (args.key_bias) {
       const int64_t batch = uint32_t(head) / uint32_t(args.heads);
       args.token_bias[first_block * kBlock + thread] =

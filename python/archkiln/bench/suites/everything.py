@@ -70,7 +70,11 @@ def _sweep(shapes: Sequence[Shape], dtype: torch.dtype) -> Iterator[Result]:
             sets += [draw() for _ in range(min(sets_for_cold_cache(size), _MOST_SETS) - 1)]
             functions = {OURS: probe.ours()} | ({PEER: rival} if rival else {})
             calls = {name: [_bound(f, inputs) for inputs in sets] for name, f in functions.items()}
-            yield Result(label + remark, device_microseconds(calls, rounds=1))
+            if probe.function.startswith("sol"):  # some of comfy-kitchen's cannot be captured
+                times = call_microseconds({name: c[0] for name, c in calls.items()}, 2, rounds=1)
+            else:
+                times = device_microseconds(calls, rounds=1)
+            yield Result(label + remark, times)
 
 
 def raw_launches(call: Call) -> list[Call]:
@@ -96,7 +100,9 @@ def _interfaces(shapes: Sequence[Shape], dtype: torch.dtype) -> Iterator[Result]
     for probe in (p for p in PROBES if "rope" not in p.function or len(p.shapes) > 2):
         for label, draw in [*cases(probe, Source(dtype, "cuda"))][:2]:
             rival, _ = _agreeing_rival(probe, draw)
-            (x, *rest), options = inputs = draw()
+            # torch.compile loses track of views that were made in inference mode, and are written.
+            with torch.inference_mode(False):
+                (x, *rest), options = inputs = draw()
             eager = _bound(probe.ours(), inputs)
             # No other tensor comes from this pool, so the raw launches may keep writing there.
             pool = api.MemPool()

@@ -12,8 +12,9 @@ from torch.nn.functional import pad
 from archkiln.bench.suite import OURS, PEER, Case, Shape, Suite, measured, peer, relative_error
 from archkiln.bench.timers import Call
 from archkiln.ops.placement import host_placement
+from archkiln.ops.program import Program
 from archkiln.ops.sol_attention import sol_attn
-from archkiln.ops.sol_pipeline import Pipeline, Prepared
+from archkiln.ops.sol_pipeline import Pipeline, Prepared, Work
 from archkiln.reference.attention import BLOCK
 from archkiln.reference.sol import Head, Settings
 from archkiln.runtime.module import module_of
@@ -55,9 +56,9 @@ def _unpaired(call: Callable[[], Any]) -> Any:
 class _Rehearsal(Pipeline):
     """An estimate runs only the first workgroups, so these get the routes of a typical pair."""
 
-    def route(self, kept: Prepared, coarse: bool) -> dict[str, Any]:
-        results = super().route(kept, coarse)
-        shape = (1, self.keys, 1, self.head_dim)
+    def route(self, program: Program, prepared: Prepared, work: Work) -> None:
+        super().route(program, prepared, work)
+        shape = (1, self.sizes.keys, 1, self.sizes.head_dim)
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             q, k = (video_like(shape, torch.float32, "cpu")[0, :, 0] for _ in range(2))
@@ -71,9 +72,8 @@ class _Rehearsal(Pipeline):
         counts = torch.cat([pairs.sum(2), pairs.any(1).sum(1, keepdim=True)], 1).float()
         typical = pairs[(counts - counts.mean(0)).abs().sum(1).argmin()]
         bits = pad(typical, (0, -typical.shape[1] % 32)).view(2, -1, 32)
-        rows = results["routes"][0, :2]
+        rows = work.arrays()["routes"][0, :2]
         rows.copy_((bits.long() << torch.arange(32)).sum(2)[: len(rows)])
-        return results
 
 
 def _rehearse(shape: Shape, dtype: torch.dtype) -> float:
