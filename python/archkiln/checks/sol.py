@@ -38,8 +38,8 @@ def traced(function: Callable[..., Any], *arguments: Any, **options: Any) -> tup
     choices, attend = list[Any](), Pipeline.attend
 
     def recording(pipeline: Pipeline, *rest: Any) -> None:
-        found = attend(pipeline, *rest)
-        routes = _bits(found["routes"], 32).flatten(2)[..., : pipeline.key_blocks]
+        found = attend(pipeline, *rest).arrays()
+        routes = _bits(found["routes"], 32).flatten(2)[..., : pipeline.sizes.key_blocks]
         choices.extend(zip(routes, found.get("chosen", [None] * len(routes)), strict=True))
 
     with patch.object(Pipeline, "attend", recording):

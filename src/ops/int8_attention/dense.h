@@ -1,6 +1,7 @@
 // What both dense kernels do around their products: divide the work, mask, and store.
 #pragma once
 
+#include "device/wide_store.h"
 #include "softmax.h"
 
 namespace kernels::attend_int8 {
@@ -16,6 +17,8 @@ struct Task {
   static constexpr int kMaskBytes = kMask == MaskType::bool_mask   ? 1
                                     : kMask == MaskType::fp32_mask ? 4
                                                                    : 2;
+  // Few enough that several blocks read each head's keys at once, from L2.
+  static constexpr uint32_t kCausalBand = 32;
   const Args& args;
   uint32_t head;  // counted through the batch
   int first_block;
@@ -24,11 +27,18 @@ struct Task {
     return ak::ceil_div(args.queries, Config::query_blocks * kBlock);
   }
 
-  // A head's last queries go first, since a causal mask gives them the most work.
-  AK_DEVICE Task(const Args& args, uint32_t index)
-      : args(args),
-        head(index / per_head(args)),
-        first_block((per_head(args) - 1 - index % per_head(args)) * Config::query_blocks) {}
+  // Causal tasks grow with their position. So a band of heads goes through the positions together,
+  // and bands alternate in direction and end on the shortest: neighbours in the order then take
+  // equally long, which is what lets persistent blocks share the work evenly.
+  AK_DEVICE Task(const Args& args, uint32_t index) : args(args) {
+    const uint32_t positions = per_head(args), band = args.is_causal ? kCausalBand : 1;
+    const uint32_t first = index / (band * positions) * band, within = index - first * positions;
+    const uint32_t left = args.batch * args.heads - first, members = ak::min(band, left);
+    const uint32_t step = within / members;
+    const bool rising = args.is_causal && (left - 1) / kCausalBand % 2;
+    head = first + within - step * members;
+    first_block = (rising ? step : positions - 1 - step) * Config::query_blocks;
+  }
 
   AK_DEVICE int64_t kv_head() const { return head / uint32_t(args.heads / args.kv_heads); }
   AK_DEVICE KeyBlock first_key_block() const {
@@ -76,14 +86,15 @@ struct Task {
   AK_DEVICE void store(const State& state, int first_query, const float* value_scales) const {
     const bool whole_runs = args.head_dim % ak::kRun == 0 && ak::is_aligned(args.out, 16);
     const uint32_t interleaved = args.token_major ? args.heads : 1, within = head % interleaved;
-    const int64_t first_row = int64_t(head - within) * args.queries + within;
+    const uint32_t first_row = (head - within) * args.queries + within;  // under 2^28
     state.finish(value_scales, [&](int row, int run, const auto& values) {
       const int query = first_query + State::query(row), channel = State::channel(run);
       if (query >= args.queries || channel >= args.head_dim) return;
-      const int64_t index = (first_row + int64_t(query) * interleaved) * args.head_dim + channel;
+      const uint64_t start = uint64_t(first_row + query * interleaved) * uint32_t(args.head_dim);
       const ak::Bytes16 packed = pack_halves(values, args.dtype);
-      void* out = ak::advance(args.out, 2 * index);
-      whole_runs ? ak::store(out, packed) : ak::store_ragged(out, packed, args.head_dim - channel);
+      void* out = ak::advance(args.out, 2 * (start + channel));
+      whole_runs ? ak::store_wide(out, packed)
+                 : ak::store_ragged(out, packed, args.head_dim - channel);
     });
   }
 
