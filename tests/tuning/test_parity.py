@@ -53,3 +53,4 @@ def test_choices_and_launches_agree_with_the_extension(arguments):
             driver.tensor_maps.clear()
             chosen.add(schedule.name)
     assert len(chosen) > 8
+    assert chosen & {schedule.name for schedule in kernel.schedules if schedule.tuned}

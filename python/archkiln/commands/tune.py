@@ -111,7 +111,7 @@ def _verdict(data: dict[str, Any], may_write: bool) -> str:
     found = sum(len(kernel["rules"]) for kernel in data["kernels"].values())
     if not found:
         fate = f"{data['file']} is removed" if data["written"] else "nothing was written"
-        return f"On {data['device']}, no candidate beat today's choice beyond the noise: {fate}."
+        return f"On {data['device']}, no gain beyond the noise was confirmed: {fate}."
     rules = "1 rule" if found == 1 else f"{found} rules"
     if not may_write:
         return f"Found {rules} for {data['device']}. A dry run writes nothing."
