@@ -1,4 +1,4 @@
-// Turns unsigned 4-bit codes into fp16 or bf16 weights: (code - 8) * scale + zero, rounded once.
+// Turns 4-bit codes into fp16 or bf16 weights: (code - 8) * scale + zero, rounded once.
 // A byte holds two neighbours, the first in its low nibble.
 #pragma once
 
@@ -6,6 +6,12 @@
 #include "device/math.h"
 
 namespace ak {
+
+// Two's complement nibbles become such codes when their top bits are flipped.
+struct Int4Format {
+  uint32_t flips;
+  AK_DEVICE explicit Int4Format(bool is_signed) : flips(is_signed * 0x88888888u) {}
+};
 
 #if AK_AMD
 // a * b + c on pairs of fp16.
@@ -23,7 +29,11 @@ AK_DEVICE uint32_t repeat_half(uint32_t word, int half) {
 AK_DEVICE uint32_t repeat_byte(uint32_t word, uint32_t byte) {
   return __builtin_amdgcn_perm(word, word, byte * 0x01010101);
 }
-AK_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
+// A word's codes are flipped all at once, since no instruction both masks and flips.
+AK_DEVICE uint32_t flip_early(Int4Format format, uint32_t codes) {
+  return codes ^ format.flips;
+}
+AK_DEVICE uint32_t mask_and_set(Int4Format, uint32_t word, uint32_t mask, uint32_t set) {
   return (word & mask) | set;
 }
 AK_DEVICE uint32_t held_in_register(uint32_t constant) { return constant; }
@@ -50,9 +60,10 @@ AK_DEVICE uint32_t repeat_byte(uint32_t word, uint32_t byte) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(byte * 0x1111));
   return word;
 }
-// The compiler would spend two instructions on two constants.
-AK_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
+AK_DEVICE uint32_t flip_early(Int4Format, uint32_t codes) { return codes; }
+// One instruction masks, sets and flips. `set` lies outside the mask.
+AK_DEVICE uint32_t mask_and_set(Int4Format format, uint32_t word, uint32_t mask, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(set | (format.flips & mask)));
   return word;
 }
 // Where an instruction has two constants, ptxas sets a register to one of them anew each time. It
@@ -67,14 +78,15 @@ AK_DEVICE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b)
 template <Dtype T>
 class Int4Group {
  public:
-  AK_DEVICE Int4Group(uint32_t scales, uint32_t zeros, int half) : zero_(repeat_half(zeros, half)) {
+  AK_DEVICE Int4Group(Int4Format format, uint32_t scales, uint32_t zeros, int half)
+      : format_(format), zero_(repeat_half(zeros, half)) {
     if constexpr (T == Dtype::bfloat16) scales = fma_pairs<T>(scales, kFours, kMinusZeros);
     scale_ = repeat_half(scales, half);
   }
 
   // The two weights of one byte.
   AK_DEVICE uint32_t pair(uint32_t codes, uint32_t byte) const {
-    return weights<false, true>(repeat_byte(codes, byte));
+    return weights<false, true>(repeat_byte(flip_early(format_, codes), byte));
   }
 
   AK_DEVICE Bytes16 run(uint32_t codes) const {
@@ -83,6 +95,7 @@ class Int4Group {
 
   // Word i holds weights i and i + 4, which takes three instructions fewer.
   AK_DEVICE Bytes16 interleaved_run(uint32_t codes) const {
+    codes = flip_early(format_, codes);
     return {weights<false, false>(codes), weights<true, true>(codes),
             weights<false, false>(codes >> 8), weights<true, true>(codes >> 8)};
   }
@@ -108,7 +121,8 @@ class Int4Group {
   AK_DEVICE uint32_t weights(uint32_t halves) const {
     constexpr Recipe a = recipe(FirstHigh), b = recipe(SecondHigh);
     constexpr uint32_t kFactors = a.factor | b.factor << 16;
-    const uint32_t floats = mask_and_set(halves, a.mask | b.mask << 16, a.bits | b.bits << 16);
+    const uint32_t floats =
+        mask_and_set(format_, halves, a.mask | b.mask << 16, a.bits | b.bits << 16);
     const uint32_t centred =
         fma_pairs<T>(floats, T == Dtype::float16 ? kFactors : held_in_register(kFactors),
                      a.offset | b.offset << 16);
@@ -116,6 +130,7 @@ class Int4Group {
   }
 
   static constexpr uint32_t kFours = 0x40804080, kMinusZeros = 0x80008000;
+  Int4Format format_;
   uint32_t scale_, zero_;
 };
 
@@ -123,11 +138,14 @@ class Int4Group {
 template <>
 class Int4Group<Dtype::bfloat16> {
  public:
-  AK_DEVICE Int4Group(uint32_t scales, uint32_t zeros, int half)
-      : scale_(widen<Dtype::bfloat16>(scales, half)), zero_(widen<Dtype::bfloat16>(zeros, half)) {}
+  AK_DEVICE Int4Group(Int4Format format, uint32_t scales, uint32_t zeros, int half)
+      : format_(format),
+        scale_(widen<Dtype::bfloat16>(scales, half)),
+        zero_(widen<Dtype::bfloat16>(zeros, half)) {}
 
   // In fp32. Each nibble is converted as a byte: the high one of a pair is 16 times too large.
   AK_DEVICE float weight(uint32_t codes, int index) const {
+    codes = flip_early(format_, codes);
     // The permutation moves nothing. It keeps LLVM from masking each byte again on its own.
     const uint32_t bytes = pick_bytes<0x3210>(codes & (index % 2 ? 0xf0f0f0f0 : 0x0f0f0f0f), 0);
     return fma(float(bytes >> index / 2 * 8 & 0xff), index % 2 ? scale_ / 16 : scale_,
@@ -144,6 +162,7 @@ class Int4Group<Dtype::bfloat16> {
   }
 
  private:
+  Int4Format format_;
   float scale_, zero_;
 };
 #endif

@@ -29,8 +29,9 @@ struct StreamedMma {
 
   template <int Tiles>
   static AK_DEVICE void multiply(Sums (&sums)[Tiles], const Bytes16 (&tokens)[Tiles][kTokenRuns],
-                                const Bytes16 (&codes)[kOwn], uint32_t scales, uint32_t zeros) {
-    const Int4Group<T> even(scales, zeros, 0), odd(scales, zeros, 1);
+                                const Bytes16 (&codes)[kOwn], Int4Format format, uint32_t scales,
+                                uint32_t zeros) {
+    const Int4Group<T> even(format, scales, zeros, 0), odd(format, scales, zeros, 1);
     AK_UNROLL for (int run = 0; run < 4; ++run) {
       const Bytes16 upper = even.interleaved_run(codes[0].word[run]);
       const Bytes16 lower = odd.interleaved_run(codes[1].word[run]);
@@ -91,11 +92,12 @@ struct StreamedMma {
 
   template <int Tiles>
   static AK_DEVICE void multiply(Sums (&sums)[Tiles], const Bytes16 (&tokens)[Tiles][kTokenRuns],
-                                const Bytes16 (&codes)[kOwn], uint32_t scales, uint32_t zeros) {
+                                const Bytes16 (&codes)[kOwn], Int4Format format, uint32_t scales,
+                                uint32_t zeros) {
     AK_UNROLL for (int run = 0; run < 4; ++run) {
       AK_UNROLL for (int i = 0; i < kRun; ++i) {
         AK_UNROLL for (int own = 0; own < kOwn; ++own) {
-          const Int4Group<T> group(scales, zeros, own);
+          const Int4Group<T> group(format, scales, zeros, own);
           AK_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
             const uint32_t pair = tokens[tile][run].word[i / 2], word = codes[own].word[run];
             float& sum = sums[tile][own];
@@ -140,8 +142,9 @@ struct StreamedMma<T, BlockTokens> {
 
   template <int Tiles>
   static AK_DEVICE void multiply(Sums (&sums)[Tiles], const Bytes16 (&tokens)[Tiles][kTokenRuns],
-                                const Bytes16 (&codes)[kOwn], uint32_t scales, uint32_t zeros) {
-    const Int4Group<T> group(scales, zeros, 0);
+                                const Bytes16 (&codes)[kOwn], Int4Format format, uint32_t scales,
+                                uint32_t zeros) {
+    const Int4Group<T> group(format, scales, zeros, 0);
     AK_UNROLL for (int run = 0; run < 4; ++run) {
       const auto weights = operand(group.run(codes[0].word[run]));
       AK_UNROLL for (int tile = 0; tile < Tiles; ++tile)

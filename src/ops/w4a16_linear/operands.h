@@ -26,6 +26,8 @@ class Groups {
   uint32_t reciprocal_, stride_;
 };
 
+AK_DEVICE ak::Int4Format format_of(const Args& args) { return ak::Int4Format(args.signed_codes); }
+
 // Channels past the last repeat it.
 AK_DEVICE const void* codes_of(const Args& args, int channel) {
   return args.qweight + int64_t(ak::min(channel, args.n - 1)) * (args.k / 2);

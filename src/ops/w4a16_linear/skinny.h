@@ -157,10 +157,10 @@ class Skinny {
     }
   }
 
-  static AK_DEVICE void multiply(Sums& sums, const Step& step) {
+  AK_DEVICE void multiply(Sums& sums, const Step& step) const {
     AK_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-      Mma::multiply(sums[strip], step.tokens, step.codes[strip], step.scales[strip],
-                    step.zeros[strip]);
+      Mma::multiply(sums[strip], step.tokens, step.codes[strip], format_of(args_),
+                    step.scales[strip], step.zeros[strip]);
     }
   }
 

@@ -216,9 +216,9 @@ class WgmmaGemm {
   }
 
   // The four threads of a row read the same words, and each takes one byte of them.
-  static AK_DEVICE void dequantize(uint32_t (&rows)[2][4], const Packed& packed) {
+  AK_DEVICE void dequantize(uint32_t (&rows)[2][4], const Packed& packed) const {
     AK_UNROLL for (int r = 0; r < 2; ++r) {
-      const ak::Int4Group<T> group(packed.scales, packed.zeros, r);
+      const ak::Int4Group<T> group(format_of(args_), packed.scales, packed.zeros, r);
       AK_UNROLL for (int word = 0; word < 4; ++word) {
         rows[word / 2][word % 2 * 2 + r] =
             group.pair(packed.codes[r].word[word], ak::lane_index() % 4);

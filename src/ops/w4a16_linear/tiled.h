@@ -40,7 +40,7 @@ class WeightLoader {
   }
 
   AK_DEVICE void land(Tile tile) const {
-    const ak::Int4Group<Config::dtype> group(scale_, args_.wzeros ? zero_ : 0, 0);
+    const ak::Int4Group<Config::dtype> group(format_of(args_), scale_, args_.wzeros ? zero_ : 0, 0);
     AK_UNROLL for (int run = 0; run < kRuns; ++run)
       ak::store_shared(tile.at(row(), first_run() + run), group.run(codes_.word[run]));
   }
