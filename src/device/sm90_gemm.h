@@ -30,6 +30,7 @@ class Sm90Gemm {
   static constexpr int kChannelPart = kChannels / kCluster;  // a part of them for all
   static constexpr int kTermThreads = 3 * kWave;
   static constexpr bool kTradesRegisters = kConsumers > 1 && Product::kHeldValues > 100;
+  static constexpr int kRegisters = kConsumers == 3 ? 160 : Product::kHeldValues > 200 ? 240 : 232;
   static constexpr uint32_t kScaleBytes =
       __is_empty(typename Product::Scales) ? 0 : sizeof(typename Product::Scales);
 
@@ -177,14 +178,15 @@ class Sm90Gemm {
     publish_barriers<kCluster>();
 
     if (wave < 4) {
-      if constexpr (kTradesRegisters) release_registers<kConsumers == 2 ? 40 : 32>();
+      if constexpr (kTradesRegisters)
+        release_registers<kConsumers == 3 ? 32 : 504 - 2 * kRegisters>();
       if (wave > 0) {
         fetch_terms();
       } else if (elect_one()) {
         fetch_operands(maps);
       }
     } else {
-      if constexpr (kTradesRegisters) claim_registers<kConsumers == 2 ? 232 : 160>();
+      if constexpr (kTradesRegisters) claim_registers<kRegisters>();
       Consumer(*this, wave / 4 - 1).run();
     }
   }

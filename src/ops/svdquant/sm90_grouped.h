@@ -1,28 +1,18 @@
-// The exact W4A4 product on wgmma. Codes held as e4m3 give each group's sum exactly, and already
-// as a float. A warpgroup scales one group while the tensor cores work for the others.
+// The exact W4A4 product on wgmma, for fp32 scales. Codes held as e4m3 give each group's sum
+// exactly, and already as a float. A warpgroup scales one group while the tensor cores work for the
+// others.
 #pragma once
 
-#include "args/svdquant_wide_gemm.h"
-#include "common.h"
-#include "device/sm90_gemm.h"
+#include "sm90_product.h"
 
 namespace kernels::svdquant_wide_gemm {
 
 template <class Config>
-struct GroupedProduct {
-  static constexpr ak::Dtype kOut = Config::dtype;
-  static constexpr bool kDefersStores = false;
+struct GroupedProduct : BiasedProduct<Config> {
   static constexpr int kHeldValues = Config::tile_n;
-  using Terms = svdquant::TileBias<Config::tile_n>;
   struct alignas(128) Scales {
     float tokens[2][Config::tile_m], channels[2][Config::tile_n];
   };
-  const Args& args;
-
-  template <int Threads>
-  AK_DEVICE void fill_terms(Terms& terms, int, int first_channel, int thread) const {
-    terms.template fill<Threads>(args, first_channel, thread);
-  }
 
   AK_DEVICE void fetch_scales(Scales& scales, const auto& maps, int step, int token, int channel,
                               ak::Barrier& filled) const {
@@ -33,18 +23,9 @@ struct GroupedProduct {
 
   template <class Consumer>
   AK_DEVICE void multiply(Consumer& consumer) const {
-    // Calls body(index among the sums, row, value) with each sum's entry in a vector by channel.
     using Run = ak::Words<ak::kRun>;
     const auto own_run = [](const void* vector, int column) {
       return static_cast<const Run*>(vector)[Consumer::own_run(column)];
-    };
-    const auto by_channel = [](auto run_of, auto body) {
-      AK_UNROLL for (int column = 0; column < Consumer::kColumns; ++column) {
-        const Run run = run_of(column);
-        AK_UNROLL for (int i = 0; i < 2 * ak::kRun; ++i) {
-          body(Consumer::at(column, i % 2, i / 2), i % 2, ak::bit_cast<float>(run.word[i / 2]));
-        }
-      }
     };
     float totals[Config::tile_n / 2] = {};
     int (&group)[Config::tile_n / 2] = consumer.sums;
@@ -66,31 +47,25 @@ struct GroupedProduct {
         }
         ak::wgmma_wait<0>();
         ak::settle(group);
-        by_channel(
-            [&](int column) {
-              return Config::reads_ahead ? ahead[column] : own_run(scales.channels[g], column);
-            },
-            [&](int at, int r, float scale) {
-              totals[at] =
-                  ak::fma(ak::bit_cast<float>(group[at]) * token_scales[r], scale, totals[at]);
-            });
+        AK_UNROLL for (int column = 0; column < Consumer::kColumns; ++column) {
+          const Run run = Config::reads_ahead ? ahead[column] : own_run(scales.channels[g], column);
+          AK_UNROLL for (int i = 0; i < 2 * ak::kRun; ++i) {
+            const int at = Consumer::at(column, i % 2, i / 2);
+            totals[at] = ak::fma(ak::bit_cast<float>(group[at]) * token_scales[i % 2],
+                                 ak::bit_cast<float>(run.word[i / 2]), totals[at]);
+          }
+        }
       }
       ak::sync_wave();
       consumer.release(stage);
     }
-    const Terms& terms = consumer.await_terms();
-    by_channel(
-        [&](int column) { return own_run(&terms, column); },
-        [&](int at, int, float bias) { consumer.sums[at] = ak::bit_cast<int>(totals[at] + bias); });
+    this->add_bias(consumer, totals, 1.0f);
   }
 };
 
 template <class Config>
 AK_DEVICE void sm90_grouped(const Args& args, const auto& maps) {
-  using Product = GroupedProduct<Config>;
-  ak::Sm90Gemm<Config, Product>(Product{args}, {args.m, args.n, args.out, args.n}, args.k,
-                                args.low_rank_depth)
-      .run(maps);
+  run_product<Config, GroupedProduct<Config>>(args, maps);
 }
 
 }  // namespace kernels::svdquant_wide_gemm
