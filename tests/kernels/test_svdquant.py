@@ -3,6 +3,7 @@ import torch
 
 import archkiln as ak
 from archkiln.reference import svdquant as reference
+from archkiln.runtime.module import module_of
 from support.layouts import views
 from support.machines import DTYPES
 from support.svdquant_checks import (
@@ -15,8 +16,9 @@ from support.svdquant_checks import (
 )
 
 
-def routes(machine):
-    return ["w4a4", "int8"] if machine.target in ("sm90", "cpu") else ["w4a4"]
+def routes(machine, dtype=torch.bfloat16):
+    int8 = ["int8"] if machine.target in ("sm90", "cpu") else []
+    return ["w4a4", *int8] + ([] if dtype is torch.float32 else ["w4a16"])
 
 
 def test_the_even_element_is_the_low_nibble(anywhere):
@@ -41,6 +43,22 @@ def test_group_sums_are_exact_at_the_extremes(machine, unsigned, m):
     assert torch.equal(out.double(), reference.product(*inputs[:6], None, unsigned))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "octaves"), [(torch.bfloat16, 40), (torch.float16, 18)])
+def test_each_group_meets_its_own_scales_over_their_range(gpu, dtype, octaves):
+    """One group of each token has codes, so no larger term can hide an error in it."""
+    act, _, ascales, wscales, *_ = inputs = product_inputs(gpu, 300, 1344, 136, 0, dtype)
+    inputs[6] = None
+    act *= torch.arange(672).to(gpu.device) // 32 == torch.arange(300).to(gpu.device)[:, None] % 21
+    ascales *= torch.exp2(-torch.randint_like(ascales, octaves))
+    wscales *= torch.exp2(torch.randint_like(wscales, 12))
+    clean = check_product(inputs)
+    ascales[9, 7], wscales[20, 33] = torch.nan, torch.nan
+    clean[7], clean[:, 33] = torch.nan, torch.nan
+    out = ak.scaled_mm_svdquant_w4a4(*inputs)
+    torch.testing.assert_close(out, clean, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("rank", [0, 1, 16, 100, 256])
 def test_any_rank(machine, rank):
     x, tensors = machine.randn(9, 192), weights(machine, 40, 192, rank)
@@ -56,7 +74,7 @@ def test_any_rank(machine, rank):
 @pytest.mark.parametrize("unsigned", [False, True])
 def test_the_layer_matches_each_routes_reference(machine, dtype, unsigned):
     x, tensors = machine.randn(65, 320, dtype=dtype), weights(machine, 72, 320, 32, dtype)
-    for route in routes(machine):
+    for route in routes(machine, dtype):
         check_layer(x, tensors, route, unsigned)
 
 
@@ -79,16 +97,54 @@ def test_no_route_is_less_accurate_than_w4a4(anywhere, unsigned, large):
     for route in routes(anywhere):
         out = ak.svdquant_linear(x, **tensors, act_unsigned=unsigned, route=route)
         # The w4a4 route is that reference, up to which way a few codes round.
-        assert error(out, exact) <= w4a4 * (1.02 if route == "w4a4" else 0.7)
+        assert error(out, exact) <= w4a4 * {"w4a4": 1.02, "int8": 0.7, "w4a16": 0.4}[route]
 
 
 def test_the_layer_says_which_route_it_takes(machine):
     layer = ak.nn.SVDQuantLinear.from_packed(**weights(machine, 64, 128, 16))
-    assert layer.route(300) == routes(machine)[-1]
-    for m, layer.preferred_route in ((1, "fastest"), (300, "fastest"), (300, "w4a4")):
+    many = "int8" if "int8" in routes(machine) else "w4a4"
+    assert (layer.route(1), layer.route(600)) == ("w4a16", many)
+    assert layer.route(1, torch.float32) == many
+    products = {"w4a4": "svdquant_gemm", "int8": "int8_gemm", "w4a16": "w4a16_gemm"}
+    for m, dtype, layer.preferred_route in (
+        (1, torch.bfloat16, "fastest"),
+        (1, torch.float32, "fastest"),
+        (1, torch.bfloat16, "w4a4"),
+        (600, torch.bfloat16, "fastest"),
+        (600, torch.bfloat16, "w4a16"),
+    ):
         with machine.launches() as ran:
-            layer(machine.randn(m, 128))
-        assert any(name.startswith("int8_gemm") for name in ran) == (layer.route(m) == "int8")
+            layer(machine.randn(m, 128, dtype=dtype))
+        taken = [route for route, name in products.items() if any(name in each for each in ran)]
+        assert taken == [layer.route(m, dtype)]
+
+
+def test_the_w4a16_route_is_refused_or_passed_over_where_it_cannot_run(anywhere):
+    for n, dtype, reason in ((9, torch.bfloat16, "multiple of 8"), (8, torch.float32, "float16")):
+        x, tensors = anywhere.randn(1, 64, dtype=dtype), weights(anywhere, n, 64, 8, dtype)
+        assert ak.svdquant_linear(x, **tensors).shape == (1, n)
+        assert not ak.supports("svdquant_linear", target="sm90", route="w4a16", n=n, dtype=dtype)
+        with pytest.raises(ak.UnsupportedError, match=f"the w4a16 route needs .*{reason}"):
+            ak.svdquant_linear(x, **tensors, route="w4a16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_w4a16_schedule_reads_signed_codes_exactly(machine, dtype):
+    tensors = weights(machine, 72, 64, 0, dtype) | {"bias": None}
+    tensors["wscales"].fill_(1), tensors["smooth"].fill_(1)
+    x = torch.arange(64, device=machine.device).remainder(3).to(dtype)[None] - 1
+    expected = x.double() @ reference.unpack(tensors["wgt"]).double().T
+    for schedule in machine.schedules("w4a16_gemm"):
+        with module_of().pinned(f"w4a16_gemm.{schedule}"):
+            assert torch.equal(ak.svdquant_linear(x, **tensors, route="w4a16").double(), expected)
+
+
+def test_smoothed_fp16_rows_below_its_range_keep_their_precision(anywhere):
+    x = anywhere.randn(3, 256, dtype=torch.float16) * 2**-10
+    tensors = weights(anywhere, 16, 256, 0, torch.float16) | {"bias": None}
+    tensors["smooth"] *= 2**12
+    tensors["wscales"] *= 2**13
+    check_layer(x, tensors, "w4a16")
 
 
 def test_zero_rows_groups_and_dead_channels_are_finite(anywhere):
@@ -103,8 +159,9 @@ def test_zero_rows_groups_and_dead_channels_are_finite(anywhere):
         assert torch.equal(check_layer(x, tensors, route)[0], tensors["bias"])
 
 
-def test_a_nan_spoils_its_own_row_alone(anywhere):
-    x, tensors = anywhere.randn(3, 128), weights(anywhere, 16, 128, 0)
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 0), (torch.float16, 8)])
+def test_a_nan_spoils_its_own_row_alone(anywhere, dtype, rank):
+    x, tensors = anywhere.randn(3, 128, dtype=dtype), weights(anywhere, 16, 128, rank, dtype)
     x[1, 100] = torch.nan
     for route in routes(anywhere):
         out = ak.svdquant_linear(x, **tensors, route=route)
@@ -185,16 +242,20 @@ def test_empty_batches(anywhere):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("route", ["w4a4", "fastest"])
-def test_real_sizes_are_right_and_repeatable_in_a_chain(gpu, route):
+@pytest.mark.parametrize(
+    ("m", "route"), [(4608, "w4a4"), (4608, "fastest"), (1, "w4a16"), (77, "w4a16")]
+)
+def test_real_sizes_are_right_and_repeatable_in_a_chain(gpu, m, route):
     """The kernels of a call run beside each other, and start before the previous call ends."""
-    x, tensors = gpu.randn(4608, 3072), weights(gpu, 3072, 3072, 32)
+    x, tensors = gpu.randn(m, 3072), weights(gpu, 3072, 3072, 32)
     layer = ak.nn.SVDQuantLinear.from_packed(**tensors)
     layer.preferred_route = route
-    check_layer(x, tensors, layer.route(4608))
+    check_layer(x, tensors, layer.route(m))
 
     def chain(pause):
         hidden = layer(x)
+        pause()
+        hidden = layer(hidden)
         pause()
         act, ascales, lora_act = ak.quantize_svdquant_w4a4(
             hidden, tensors["smooth"], tensors["lora_down"]

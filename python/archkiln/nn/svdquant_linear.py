@@ -25,7 +25,7 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 class SVDQuantLinear(nn.Module):
     """int4 weights beside a float low-rank branch. The keys are comfy-kitchen's natural ones.
 
-    Set `preferred_route` to "w4a4" or "int8" to give every batch size the same numerics.
+    Set `preferred_route` to "w4a4", "int8" or "w4a16" to give every batch size the same numerics.
     """
 
     def __init__(
@@ -86,9 +86,14 @@ class SVDQuantLinear(nn.Module):
     def rank(self) -> int:
         return self.weight_proj_down.shape[1]
 
-    def route(self, rows: int) -> str:
-        """Which route this many tokens take on the layer's device: "w4a4" or "int8"."""
-        return route_taken(self.weight, rows, self.preferred_route)
+    def route(self, rows: int, dtype: torch.dtype | None = None) -> str:
+        """Which route this many tokens take on the layer's device: "w4a4", "int8" or "w4a16".
+
+        `dtype` is their type, by default that of the scales.
+        """
+        return route_taken(
+            self.weight, rows, self.preferred_route, dtype or self.weight_scale.dtype
+        )
 
     def add_lora(self, down: Tensor, up: Tensor, scale: float = 1.0, name: str = "default") -> None:
         """Add scale * up @ down to the weights by widening the rank. down is [r, K], up [N, r]."""

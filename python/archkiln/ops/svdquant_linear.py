@@ -39,20 +39,23 @@ def svdquant_linear(
     """(x + shift) / smooth @ W.T + x @ lora_down @ lora_up.T + bias, in x's type.
 
     The shift is 0.171875 for an unsigned layer, and otherwise 0. The route "w4a4" rounds the
-    activations to 4 bits; "int8" needs wgmma, and rotates both operands into 8.
+    activations to 4 bits; "int8" needs wgmma, and rotates both operands into 8; "w4a16" keeps them
+    in float16 or bfloat16.
     """
     return _layer(x, wgt, wscales, smooth, lora_down, lora_up, bias, act_unsigned, route)
 
 
-def route_taken(wgt: Tensor, rows: int, route: str = "fastest") -> str:
-    """The route that `rows` tokens take through these weights, on their device."""
+def route_taken(
+    wgt: Tensor, rows: int, route: str = "fastest", dtype: torch.dtype = torch.bfloat16
+) -> str:
+    """The route that `rows` tokens of this type take through these weights, on their device."""
     code = axis_code(_OP, "route", _ROUTES, route)
     if not wgt.is_cuda and host_placement.get() is None:
-        return "int8" if route == "int8" else "w4a4"
-    n, k = wgt.shape[0], 2 * wgt.shape[1]
-    return (
-        "int8" if launch.svdquant_linear_takes_int8(rows, n, k, code, wgt.get_device()) else "w4a4"
-    )
+        return "w4a4" if route == "fastest" else route
+    shape, device = (rows, wgt.shape[0], 2 * wgt.shape[1]), wgt.get_device()
+    if launch.svdquant_linear_takes_w4a16(*shape, float_code(_OP, "x", dtype), code, device):
+        return "w4a16"
+    return "int8" if launch.svdquant_linear_takes_int8(*shape, code, device) else "w4a4"
 
 
 def _shape(
@@ -87,7 +90,11 @@ def _layer(
         bias_code, bias = check_vector(_OP, "bias", bias, n, x.device), bias.contiguous()
     wgt, wscales, smooth = packed(wgt, wgt.dtype), packed(wscales, dtype), packed(smooth, dtype)
     lora_down, lora_up = packed(lora_down, dtype), packed(lora_up, dtype)
-    place = GPU if x.is_cuda else off_gpu(_OP, x, m=m, n=n, k=k, rank=rank, route=route_code)
+    place = (
+        GPU
+        if x.is_cuda
+        else off_gpu(_OP, x, m=m, n=n, k=k, rank=rank, dtype=code, route=route_code)
+    )
     if place is None:
         tensors = (wgt, wscales, smooth, lora_down, lora_up, bias)
         exact = reference.layer(x.reshape(m, k), *tensors, act_unsigned, route_taken(wgt, m, route))

@@ -85,9 +85,17 @@ def layer(
     elif route == "w4a4":
         dtype = torch.float32 if x.dtype is torch.float32 else torch.bfloat16
         main = dequantize_groups(*quantize_groups(z, dtype, unsigned), unsigned) @ weight.T
+    elif route == "w4a16":
+        main = _rounded(z, x.dtype) @ weight.T
     else:
         main = z.double() @ weight.T
     return _finished(main, x.double() @ lora_down.double(), lora_up, bias)
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """In fp64, with the precision of `dtype` and no limit to the range."""
+    fractions, exponents = values.double().frexp()
+    return fractions.to(dtype).double() * exponents.double().exp2()
 
 
 def _finished(main: Tensor, lora_act: Tensor, lora_up: Tensor, bias: Tensor | None) -> Tensor:

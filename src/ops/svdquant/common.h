@@ -13,6 +13,18 @@ AK_DEVICE float smoothing_multiplier(float factor) {
   return ak::abs(factor) <= 1e-10f ? 0.0f : ak::reciprocal(factor);
 }
 
+// The power of two that a magnitude must be divided by to lie from 2^Lowest to below 2^(Highest +
+// 1). The division is exact, and keeps fp16 operands clear of both ends of their range.
+struct PowerOfTwo {
+  float value, inverse;
+};
+template <int Lowest, int Highest>
+AK_DEVICE PowerOfTwo excess_of(float magnitude) {
+  const int exponent = int(ak::bit_cast<uint32_t>(magnitude) >> 23 & 0xff) - 127;
+  const int excess = ak::max(exponent - ak::min(ak::max(exponent, Lowest), Highest), -126);
+  return {ak::bit_cast<float>(127 + excess << 23), ak::bit_cast<float>(127 - excess << 23)};
+}
+
 // An integer sum that starts from kRounder's bits is the float kRounder + sum. A scale of a 16-bit
 // type times kRounder is exact, so one fused operation both converts and scales.
 template <ak::Dtype ScaleType>

@@ -2,19 +2,20 @@
 //
 // Each wave stages one group of the 32 rows at a time, and each of its lanes quantizes one row of
 // that. The waves then share the staged groups and the chunks of 32 ranks among them, and add up
-// their partial sums in a fixed order at the end. Block row y takes the ranks from 32 * waves * y.
+// their partial sums in a fixed order at the end. A block takes up to BlockRanks ranks.
 #pragma once
 
 #include "args/svdquant_quantize.h"
 #include "common.h"
 #include "device/float_mma.h"
+#include "device/prefetch.h"
 
 namespace kernels::svdquant_quantize {
 
 using svdquant::kGroup;
 constexpr int kRows = 32, kRanks = 32;
 
-template <class Config>
+template <class Config, int BlockRanks = Config::waves * kRanks>
 class Quantizer {
   static constexpr ak::Dtype T = Config::dtype;
   using Mma = ak::FloatMma<T>;
@@ -40,12 +41,13 @@ class Quantizer {
   };
 
  public:
-  AK_DEVICE explicit Quantizer(const Args& args) : args_(args) {}
+  AK_DEVICE Quantizer(const Args& args, int row_tile, int rank_tile)
+      : args_(args), first_row_(row_tile * kRows), first_rank_(rank_tile * BlockRanks) {}
 
   AK_DEVICE void run() {
-    const int ranks = ak::min(args_.rank - first_rank_, kWaves * kRanks);
+    const int ranks = ak::min(args_.rank - first_rank_, BlockRanks);
     int chunks = 1;
-    while (chunks * kRanks < ranks) chunks *= 2;
+    while (BlockRanks > kRanks && chunks * kRanks < ranks) chunks *= 2;
     const int own_rank = first_rank_ + wave_ % chunks * kRanks,
               first_slot = wave_ / chunks * chunks;
     const bool quantizes = Config::quantizes && args_.codes && first_rank_ == 0;
@@ -74,7 +76,9 @@ class Quantizer {
       AK_NO_UNROLL for (int i = 0; i < chunks; ++i) {
         if (Config::ahead < 2 || i > 0) down = read_down(first_group + first_slot + i, own_rank);
         stage_transposed(down);
-        if (i == chunks - 1) read_ahead(first_group + kWaves);
+        // RDNA's loop has to stay straight, and so reads ahead even in the last turn.
+        const bool ends = Config::ahead == 2 && first_group + kWaves >= groups_;
+        if (i == chunks - 1 && !ends) read_ahead(first_group + kWaves);
         if (own_rank < args_.rank && first_group + first_slot + i < groups_)
           multiply(first_slot + i);
       }
@@ -99,6 +103,7 @@ class Quantizer {
     const int64_t element = row * stride + ak::min(group, groups_ - 1) * kGroup;
     const void* address = ak::advance(x, element * kBytes + lane_ % 8 * 16);
     AK_UNROLL for (int i = 0; i < 8; ++i) {
+      ak::compute_now(address);  // or a repeated row becomes a copy, which waits for the load
       AK_UNROLL for (int t = 0; t < kTiles; ++t)
         staged.pieces[t][i] = ak::load<ak::Bytes16>(ak::advance(address, 128 * t));
       if (4 * (i + 1) < args_.rows - row) address = ak::advance(address, 4 * stride * kBytes);
@@ -278,13 +283,13 @@ class Quantizer {
   const Args& args_;
   Shared& shared_ = ak::shared_memory<Shared, Config>();
   const int wave_ = ak::wave_index(), lane_ = ak::lane_index(), groups_ = args_.k / kGroup;
-  const int first_row_ = ak::block_x() * kRows, first_rank_ = ak::block_y() * kWaves * kRanks;
+  const int first_row_, first_rank_;
   float sums_[kSumRows][kSumColumns][Mma::kRuns][ak::kRun] = {};
 };
 
 template <class Config>
 AK_DEVICE void quantize(const Args& args) {
-  Quantizer<Config>(args).run();
+  Quantizer<Config>(args, ak::block_x(), ak::block_y()).run();
 }
 
 }  // namespace kernels::svdquant_quantize
