@@ -73,8 +73,10 @@ def check_layer(x, tensors, route, unsigned=False):
     out = ak.svdquant_linear(x, **tensors, act_unsigned=unsigned, route=route)
     assert out.dtype == x.dtype
     expected = reference.layer(x, **tensors, unsigned=unsigned, route=route)
-    # Besides the output's rounding, a few codes fall on the other side of a tie.
-    assert error(out, expected) < torch.finfo(x.dtype).eps / 2 + (
-        0.001 if route == "int8" else 0.005
+    # Besides the output's rounding, a few codes fall on the other side of a tie. The w4a16
+    # route has no codes, but rounds its weights and its product.
+    rounding = torch.finfo(x.dtype).eps / 2
+    assert (
+        error(out, expected) < rounding + {"w4a4": 0.005, "int8": 0.001, "w4a16": rounding}[route]
     )
     return out

@@ -47,6 +47,24 @@ def svdquant_rotate(machine, schedule, operand, dtype):
             checks.check_layer(x, tensors, "int8", unsigned)
 
 
+def svdquant_smooth(machine, schedule, dtype):
+    cases = [
+        (1, 64, 8, 0),
+        (33, 1088, 136, 32),
+        (9, 192, 24, 5),
+        (5, 128, 16, 290),
+        (2, 4672, 8, 8),
+        (130, 64, 8, 8),
+    ]
+    for index, (m, k, n, rank) in enumerate(cases):
+        x, tensors = machine.randn(m, k, dtype=dtype), checks.weights(machine, n, k, rank, dtype)
+        checks.check_layer(x, tensors, "w4a16", unsigned=index % 2 == 0)
+
+
+def svdquant_finish(machine, schedule, dtype):
+    svdquant_smooth(machine, schedule, dtype)
+
+
 CHECKS = [
     svdquant_quantize,
     svdquant_pack,
@@ -54,4 +72,6 @@ CHECKS = [
     svdquant_wide_gemm,
     svdquant_expand,
     svdquant_rotate,
+    svdquant_smooth,
+    svdquant_finish,
 ]
