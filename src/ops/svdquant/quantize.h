@@ -74,8 +74,10 @@ class Quantizer {
       stage_rows(Config::ahead >= 1 ? rows : read_rows(lora_x, lora_x_stride, group));
       if (chunks > 1) ak::sync_block();
       AK_NO_UNROLL for (int i = 0; i < chunks; ++i) {
-        if (Config::ahead < 2 || i > 0) down = read_down(first_group + first_slot + i, own_rank);
+        if (Config::ahead < 2) down = read_down(first_group + first_slot + i, own_rank);
         stage_transposed(down);
+        if (Config::ahead == 2 && i < chunks - 1)
+          down = read_down(first_group + first_slot + i + 1, own_rank);
         // RDNA's loop has to stay straight, and so reads ahead even in the last turn.
         const bool ends = Config::ahead == 2 && first_group + kWaves >= groups_;
         if (i == chunks - 1 && !ends) read_ahead(first_group + kWaves);
