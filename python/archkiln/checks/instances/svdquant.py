@@ -48,7 +48,7 @@ def svdquant_rotate(machine: Machine, schedule: str, operand: str, dtype: torch.
             checks.check_layer(x, tensors, "int8", unsigned)
 
 
-def svdquant_smooth(machine, schedule, dtype):
+def svdquant_smooth(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     cases = [
         (1, 64, 8, 0),
         (33, 1088, 136, 32),
@@ -62,7 +62,7 @@ def svdquant_smooth(machine, schedule, dtype):
         checks.check_layer(x, tensors, "w4a16", unsigned=index % 2 == 0)
 
 
-def svdquant_finish(machine, schedule, dtype):
+def svdquant_finish(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     svdquant_smooth(machine, schedule, dtype)
 
 
