@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import zipfile
 from functools import partial
@@ -137,6 +138,7 @@ def test_without_the_promise_a_close_result_is_accepted(project):
 
 
 def test_an_interrupted_run_leaves_the_files_as_they_were(project, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     tune(project, clocks.narrow_always_wins)
     before = sources(project)
     with pytest.raises(KeyboardInterrupt):
