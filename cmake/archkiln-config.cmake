@@ -32,7 +32,8 @@ function(archkiln_add_module)
   endforeach()
 
   file(GLOB declarations CONFIGURE_DEPENDS
-       "${PROJECT_SOURCE_DIR}/arch_matrix.toml" "${PROJECT_SOURCE_DIR}/src/ops/*/op.toml")
+       "${PROJECT_SOURCE_DIR}/arch_matrix.toml" "${PROJECT_SOURCE_DIR}/src/ops/*/op.toml"
+       "${PROJECT_SOURCE_DIR}/src/ops/*/tuned/*.toml")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations})
   execute_process(
     COMMAND ${step} configure "${kiln}" "--project=${PROJECT_SOURCE_DIR}" "--include=${root}/src"

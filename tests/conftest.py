@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "archkiln.checks")
 
 from support.machines import EMULATED, Machine, open_machine  # noqa: E402
 

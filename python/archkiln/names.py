@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from archkiln.errors import ArchkilnError
+
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The likely mend for an unknown name, as the end of a message."""
@@ -24,3 +26,23 @@ def target_name(typed: str) -> str:
     text = typed.strip().lower()
     nvidia = re.fullmatch(r"(?:sm|compute)?[_-]?(\d+)\.?(\d)[af]?(?:\+ptx|-real)?", text)
     return f"sm{nvidia[1]}{nvidia[2]}" if nvidia else text.partition(":")[0]
+
+
+def tuned_name(declared: str, digest: str) -> str:
+    """A tuned schedule is named after the declared one that it is most like."""
+    return f"{declared}_t{digest[:5]}"
+
+
+def declared_name(schedule: str) -> str:
+    return re.sub(r"_t[0-9a-f]{5}$", "", schedule)
+
+
+def parse_shapes(typed: Iterable[str], axes: str, owner: str) -> list[tuple[int, ...]]:
+    """`axes` is such as MxKxN."""
+    shapes = []
+    for text in split_list(typed):
+        sizes = re.split(r"[x*\N{MULTIPLICATION SIGN}]", text.lower())
+        if len(sizes) != axes.count("x") + 1 or not all(s.isdecimal() and int(s) for s in sizes):
+            raise ArchkilnError(f"{owner} takes shapes as {axes}, not {text!r}")
+        shapes.append(tuple(map(int, sizes)))
+    return shapes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +14,7 @@ from archkiln.bench.chart import draw_chart, speed_ratios
 from archkiln.commands.output import Outcome
 from archkiln.errors import ArchkilnError
 from archkiln.expressions import DTYPE_CODES
-from archkiln.names import split_list, suggest
+from archkiln.names import parse_shapes, split_list, suggest
 
 if TYPE_CHECKING:
     from archkiln.bench.suite import Shape, Suite
@@ -95,14 +94,6 @@ def _measure(options: argparse.Namespace) -> Outcome:
 
 
 def _shapes(typed: list[str], name: str, suite: Suite) -> list[Shape]:
-    shapes = []
     if typed and not suite.shapes:
         raise ArchkilnError(f"the suite {name} has shapes of its own: leave out --shapes")
-    for text in split_list(typed):
-        sizes = re.split(r"[x*\N{MULTIPLICATION SIGN}]", text.lower())
-        if len(sizes) != suite.axes.count("x") + 1 or not all(
-            s.isdecimal() and int(s) for s in sizes
-        ):
-            raise ArchkilnError(f"the suite {name} takes shapes as {suite.axes}, not {text!r}")
-        shapes.append(tuple(map(int, sizes)))
-    return shapes or list(suite.shapes)
+    return parse_shapes(typed, suite.axes, f"the suite {name}") or list(suite.shapes)

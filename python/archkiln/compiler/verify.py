@@ -119,12 +119,12 @@ def _check_target(
             continue
         row.registers = max(row.registers, kernel.registers)
         row.shared_bytes = max(row.shared_bytes, kernel.static_shared_bytes + build["shared_bytes"])
-        faults = _kernel_faults(kernel, build, target["limits"], manifest.data["unit_seconds"])
+        faults = kernel_faults(kernel, build, target["limits"], manifest.data["unit_seconds"])
         row.problems += [f"{name} {fault}" for fault in faults]
     return row
 
 
-def _kernel_faults(
+def kernel_faults(
     kernel: KernelCode, build: dict[str, Any], limits: dict[str, int], unit_seconds: int
 ) -> list[str]:
     faults = []

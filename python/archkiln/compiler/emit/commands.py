@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 
-from archkiln.compiler.matrix import Target
+from archkiln.compiler.matrix import Matrix, Target
 from archkiln.compiler.plan import Instance, Plan
 from archkiln.compiler.toolchain import Compiler, cuda_tool, llvm_tool
 
@@ -39,7 +39,9 @@ def cmake_source(
             folders = os.pathsep.join(map(str, [kiln, include, instance.schedule.header.parent]))
             # nvcc hands -I to a shell, and so breaks on quotes and commas in a path.
             command: Command = [_CMAKE, "-E", "env", f"CPATH={folders}"]
-            command += _compile(plan, instance, target, compiler, _local(output, kiln))
+            command += compile_command(
+                plan.matrix, instance, target, compiler, _local(output, kiln)
+            )
             command.append(_local(source, kiln))
             comment = f"{target.name} {instance.name}"
             lines.append(_rule(output, command, [source], comment, f"{output}.d"))
@@ -50,12 +52,12 @@ def cmake_source(
         for name, inputs in groups.items():
             linked.append(kiln / linked_path(name, target.name))
             local = [_local(path, kiln) for path in (linked[-1], *inputs)]
-            command = _link(target, compiler, *local)
+            command = link_command(target, compiler, *local)
             lines.append(_rule(linked[-1], command, inputs, f"link {name} for {target.name}"))
     return "\n".join([*lines, f"set(linked {_quoted(linked)})", ""])
 
 
-def _link(target: Target, compiler: Compiler, output: Path, *inputs: Path) -> Command:
+def link_command(target: Target, compiler: Compiler, output: Path, *inputs: Path) -> Command:
     if target.backend == "hip":
         return [llvm_tool("ld.lld"), "-shared", "--no-undefined", *inputs, "-o", output]
     # Drivers from before CUDA 12.4 read only the default compression.
@@ -70,8 +72,8 @@ def _local(path: Path, kiln: Path) -> Path:
     return path.relative_to(kiln.parent)
 
 
-def _compile(
-    plan: Plan, instance: Instance, target: Target, compiler: Compiler, output: Path
+def compile_command(
+    matrix: Matrix, instance: Instance, target: Target, compiler: Compiler, output: Path
 ) -> Command:
     build = instance.builds[target.name]
     macros = {
@@ -80,7 +82,7 @@ def _compile(
         "SHARED_BYTES": build.shared_bytes,
         **{f"HAS_{feature.upper()}": 1 for feature in target.features},
     }
-    command: Command = [compiler.path, *plan.matrix.toolchains[target.backend].flags]
+    command: Command = [compiler.path, *matrix.toolchains[target.backend].flags]
     if target.backend == "cuda":
         gencode = f"-gencode=arch=compute{target.arch[2:]},code={target.arch}"
         command += ["-cubin", gencode, "-MD", "-MF", f"{output}.d"]

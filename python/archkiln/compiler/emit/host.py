@@ -58,6 +58,13 @@ def _field_type(argument: Argument) -> str:
 def _kernel(plan: Plan, kernel: Kernel) -> list[str]:
     floats = {argument.name for argument in kernel.arguments if argument.kind == "float"}
     cpp = _printer(plan, lambda n: f"args.{n}" if n in floats else f"int64_t(args.{n})")
+    place = [schedule.name for schedule in kernel.schedules].index
+    tuned = [
+        f"  {{schedules + {place(rule.old)}, schedules + {place(rule.new)}, "
+        f"{rule.max_cost_percent}, {_LAMBDA} -> bool {{ "
+        f"return {_target_set(plan, [rule.target])} && {cpp(rule.when)}; }}}},"
+        for rule in kernel.replacements
+    ]
     return [
         f"namespace kernel_{kernel.name} {{",
         "struct Args {",
@@ -66,8 +73,12 @@ def _kernel(plan: Plan, kernel: Kernel) -> list[str]:
         "const Schedule<Args> schedules[] = {",
         *(line for s in kernel.schedules for line in _schedule(plan, kernel, s, cpp)),
         "};",
+        f"const std::array<Replacement<Args>, {len(tuned)}> tuned = {{{{",
+        *tuned,
+        "}};",
         "void run(const Session& session, const Device& device, const Args& args) {",
-        f'  if (!{cpp(kernel.empty)}) dispatch<Args>("{kernel.name}", session, args, schedules);',
+        f"  if ({cpp(kernel.empty)}) return;",
+        f'  dispatch<Args>("{kernel.name}", session, args, schedules, tuned);',
         "}",
         "}",
     ]
@@ -83,11 +94,13 @@ def _schedule(
     identity = schedule_names(plan).index(f"{kernel.name}.{schedule.name}")
     variant = [other.variant for other in kernel.schedules].index(schedule.variant)
     lines = [f"  {{{identity}, {variant},  // {schedule.name}", f"   {_LAMBDA} {{"]
-    for index, instance in enumerate(plan.instances):
+    answers = [(i, str(index), set(i.builds)) for index, i in enumerate(plan.instances)]
+    answers += [(i, "kAlwaysReplaced", i.replaced) for i in plan.candidates if i.replaced]
+    for instance, answer, targets in answers:
         if instance.schedule is schedule:
             tests = [f"args.{axis} == {code}" for axis, code in instance.codes.items()]
-            condition = " && ".join([_target_set(plan, instance.builds), *tests])
-            lines.append(f"     if ({condition}) return {cpp(schedule.can)} ? {index} : -1;")
+            condition = " && ".join([_target_set(plan, targets), *tests])
+            lines.append(f"     if ({condition}) return {cpp(schedule.can)} ? {answer} : -1;")
     maps = [
         f"session.tensor_map({cpp(m.pointer)}, {cpp(m.element_bytes)}, {cpp(m.swizzle_bytes)}, "
         f"{listed(m.sizes)}, {listed(m.strides)}, {listed(m.box)})"
