@@ -41,7 +41,7 @@ class Sm90Gemm {
     Stage stages[kStages];
     typename Product::Scales scales[kStages];
     typename Product::Terms terms;
-    int first_token, first_channel;
+    int first_token, first_channel, first_stored;
     Barrier filled[kStages], drained[kStages], terms_filled, terms_drained;
   };
 
@@ -114,7 +114,7 @@ class Sm90Gemm {
       shared.terms_filled.wait(terms_parity_ ^= 1);
       // The position comes with the terms, which keeps the divisions out of this warpgroup.
       results_.place(gemm_.out_, shared.first_token + own_token,
-                     shared.first_channel + own_run(0) * kRun);
+                     shared.first_channel + own_run(0) * kRun, shared.first_stored);
       return shared.terms;
     }
 
@@ -201,9 +201,15 @@ class Sm90Gemm {
     }
   }
 
+  // TMA fills rows past the end slowly, so the last tile moves up, and stores only its new rows.
+  // Scales come in aligned blocks of tokens, and cannot follow.
+  AK_DEVICE int moved_inside(int token) const {
+    return kScaleBytes > 0 ? token : min(token, max(out_.m - kTokens, 0));
+  }
+
   AK_DEVICE void fetch_operands(const auto& maps) const {
     const int part = block_x() % kCluster * kChannelPart;
-    // TMA fills rows past the end slowly, so with few tokens their box is only that high.
+    // With fewer tokens than a tile, their box is only that high.
     const uint32_t stage_bytes = (min(out_.m, kTokens) + kChannels) * kDepth;
     Ring<kStages> ring;
     bool first = true;
@@ -215,7 +221,7 @@ class Sm90Gemm {
         Barrier& filled = shared_.filled[ring.stage];
         shared_.drained[ring.stage].wait(ring.parity ^ 1);
         filled.expect(stage_bytes + more_bytes);
-        copy_box(shared_address(stage.tokens), tokens, {byte, token}, filled);
+        copy_box(shared_address(stage.tokens), tokens, {byte, moved_inside(token)}, filled);
         copy_box<(kCluster > 1)>(shared_address(stage.channels + part * kDepth), channels,
                                  {byte, 0, run, 0}, filled, (1 << kCluster) - 1);
       };
@@ -254,10 +260,14 @@ class Sm90Gemm {
     const int thread = thread_x() - kWave;
     uint32_t parity = 0;
     await_previous_kernel();
-    for_each_tile([&](int first_token, int first_channel) {
+    for_each_tile([&](int first_stored, int first_channel) {
+      const int first_token = moved_inside(first_stored);
       shared_.terms_drained.wait(parity ^= 1);
       product_.template fill_terms<kTermThreads>(shared_.terms, first_token, first_channel, thread);
-      if (thread == 0) shared_.first_token = first_token, shared_.first_channel = first_channel;
+      if (thread == 0) {
+        shared_.first_token = first_token, shared_.first_channel = first_channel;
+        shared_.first_stored = first_stored;
+      }
       shared_.terms_filled.arrive();
       if (!out_.residual) return;
       AK_NO_UNROLL for (int i = thread; i < kTokens * kLines; i += kTermThreads) {

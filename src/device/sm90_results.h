@@ -10,11 +10,11 @@ class Sm90Results {
   using Run = PackedRun<T>;
 
  public:
-  AK_DEVICE void place(const GemmOutput& out, int token, int channel) {
+  AK_DEVICE void place(const GemmOutput& out, int token, int channel, int first_stored) {
     AK_UNROLL for (int r = 0; r < 2; ++r) {
       out_[r] = out.out_at<T>(token + 8 * r, channel);
       residual_[r] = out.residual_at<T>(token + 8 * r, channel);
-      channels_[r] = token + 8 * r < out.m ? out.n - channel : 0;
+      channels_[r] = first_stored <= token + 8 * r && token + 8 * r < out.m ? out.n - channel : 0;
     }
   }
 

@@ -89,7 +89,9 @@ class WgmmaGemm {
     uint32_t index = ak::block_x() / split_;
     AK_NO_UNROLL do {
       const auto tile = ak::tile_in_band_order<2048 / kTokens>(index, rows, columns);
-      body(tile.row * kTokens, tile.column * kChannels);
+      // TMA fills rows past the end slowly, so the last tile moves up. The rows that it shares with
+      // the one before are written twice, with the same bits.
+      body(ak::min(tile.row * kTokens, ak::max(args_.m - kTokens, 0)), tile.column * kChannels);
     } while (!kSplits && (index += ak::grid_size(0)) < rows * columns);
   }
 
