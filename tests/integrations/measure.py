@@ -1,4 +1,4 @@
-"""The timings of docs/integrations.md. It needs a GPU, and is not a test."""
+"""The timings of the integrations in docs/benchmarks.md. It needs a GPU, and is not a test."""
 
 import argparse
 from functools import cache, partial
@@ -58,7 +58,7 @@ def attention_calls(length, heads, kv_heads, head_dim, masking, queries=None, ke
         "ours": partial(whole, partial(ak.int8_attention, token_major=True)),
         "sdpa": partial(whole, sdpa),
     }
-    return calls, is_faster(q, k, options["attn_mask"], options["is_causal"])
+    return calls, is_faster(q, k, options["attn_mask"])
 
 
 def attention():

@@ -15,22 +15,16 @@ from archkiln.runtime.module import module_of
 _OP = "int8_attention"
 _LOG = logging.getLogger("archkiln")
 
-# Where we beat torch's SDPA on an H100, by the table in docs/integrations.md.
-SHORTEST = 3072  # queries and keys, with a mask for each score
-_SHORTEST_UNMASKED = 6144
-_SHORTEST_WITH_KEY_MASK = 12288
-_FEWEST_ROWS = 2**17  # queries of all heads; with fewer, an unfilled last wave costs the gain
+# Where we beat torch's SDPA on an H100, by the table in docs/benchmarks.md.
+SHORTEST = 3072  # queries and keys
+_FEWEST_ROWS = 2**16  # queries of all heads; with fewer, an unfilled last wave costs the gain
 
 
-def is_faster(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+def is_faster(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
     batch, heads, queries, head_dim = q.shape
-    tokens = min(queries, k.shape[2])
-    if is_causal or tokens < SHORTEST or batch * heads * queries < _FEWEST_ROWS:
+    if min(queries, k.shape[2]) < SHORTEST or batch * heads * queries < _FEWEST_ROWS:
         return False
-    if mask is None:
-        return head_dim <= 128 and tokens >= _SHORTEST_UNMASKED
-    by_score = mask.ndim > 1 and mask.shape[-2] > 1
-    return head_dim == 128 and (by_score or tokens >= _SHORTEST_WITH_KEY_MASK)
+    return head_dim <= 128 if mask is None else head_dim == 128
 
 
 def check_min_tokens(function: str, min_tokens: int | None) -> None:
@@ -55,7 +49,7 @@ def attend(
     if q.ndim != 4 or k.ndim != 4:
         return None
     if min_tokens is None:
-        wanted = is_faster(q, k, mask, is_causal) and _is_gpu(q.device)
+        wanted = is_faster(q, k, mask) and _is_gpu(q.device)
     else:
         wanted = min(q.shape[2], k.shape[2]) >= max(min_tokens, 1)
     if not wanted:
