@@ -9,6 +9,7 @@ from torch import Tensor
 import archkiln as ak
 from archkiln.checks.machine import Machine
 from archkiln.reference import attention as reference
+from archkiln.runtime.module import module_of
 
 TOLERANCE = 0.02
 
@@ -59,10 +60,16 @@ def check_attention(
     return out
 
 
+def _matrix_unit(target: str) -> str:
+    """It decides the order of the codes."""
+    features = next(t["features"] for t in module_of().manifest.targets if t["name"] == target)
+    return next((unit for unit in ("mma_sync", "wmma11", "wmma12") if unit in features), "dot4")
+
+
 def _row_of_channel(target: str, channel: Tensor) -> Tensor:
-    if target.startswith("sm"):
+    if _matrix_unit(target) == "mma_sync":
         return channel // 32 * 32 + channel % 8 // 2 * 8 + channel % 32 // 8 * 2 + channel % 2
-    lanes = {"gfx1030": 4, "gfx1100": 2}.get(target, 1)
+    lanes = {"dot4": 4, "wmma11": 2, "wmma12": 1}[_matrix_unit(target)]
     return channel // (8 * lanes) * 8 * lanes + channel % 8 * lanes + channel // 8 % lanes
 
 
@@ -74,7 +81,7 @@ def natural_queries(codes: Tensor) -> Tensor:
 
 def natural_keys(target: str, codes: Tensor) -> Tensor:
     key = torch.arange(codes.shape[2], device=codes.device)
-    lanes = 2 if target.startswith("gfx1") and target != "gfx1030" else 4
+    lanes = 2 if _matrix_unit(target).startswith("wmma") else 4
     group = key // 16
     channel = (group // lanes * 2 + key // 8 % 2) * 8 * lanes + group % lanes * 8 + key % 8
     return natural_queries(codes)[:, :, _row_of_channel(target, channel)]
@@ -83,10 +90,10 @@ def natural_keys(target: str, codes: Tensor) -> Tensor:
 def natural_values(target: str, codes: Tensor) -> Tensor:
     width = codes.shape[3]
     words = codes.view(*codes.shape[:2], -1, 4, width, 4, 4).movedim(4, -1)
-    words = words.transpose(3, 4) if target.startswith("sm") else words
+    words = words.transpose(3, 4) if _matrix_unit(target) == "mma_sync" else words
     rows = _row_of_channel(target, torch.arange(width, device=codes.device))
     values = words.reshape(codes.shape)[..., rows]
-    return values ^ -128 if target == "gfx1030" else values
+    return values ^ -128 if _matrix_unit(target) == "dot4" else values
 
 
 def assert_same_codes(codes: Tensor, scales: Tensor, expected: Sequence[Tensor]) -> None:

@@ -149,7 +149,8 @@ AK_DEVICE void gather_tokens(const Args& args) {
     shared.value_offsets[thread / kBlock * kBlock + position(thread)] =
         token / kBlock * (kBlock * kWidth) + position(token) / 16 * (16 * kWidth) +
         position(token) % 16;
-    copy_key<kWidth, ak::min(kWidth / 16, Config::pieces)>(args, keys, token, thread < count, first_block);
+    copy_key<kWidth, ak::min(kWidth / 16, Config::pieces)>(args, keys, token, thread < count,
+                                                           first_block);
     if (args.key_bias) {
       const int64_t batch = uint32_t(head) / uint32_t(args.heads);
       args.token_bias[first_block * kBlock + thread] =

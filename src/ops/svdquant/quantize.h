@@ -8,7 +8,6 @@
 #include "args/svdquant_quantize.h"
 #include "common.h"
 #include "device/float_mma.h"
-#include "device/load_queue.h"
 #include "device/prefetch.h"
 
 namespace kernels::svdquant_quantize {
@@ -34,10 +33,6 @@ class Quantizer {
   struct Shared {
     Slot x[kWaves], down[kWaves];
   };
-  static constexpr int kQueued = 4;
-  struct SharedWithQueues : Shared {
-    ak::LoadQueue<kQueued, 8> queues[kWaves];
-  };
   struct Values {
     float of[ak::kRun];
   };
@@ -60,26 +55,19 @@ class Quantizer {
     const int64_t lora_x_stride = args_.lora_x ? args_.lora_x_stride : args_.x_stride;
 
     // Config::ahead is how much of the next turn the registers can hold: 1 x, 2 lora_down as well.
-    // With 3, lora_down waits in a queue, which reaches as far as a whole turn of four chunks.
+    // 3 also reads each next chunk early, which slows a rank of one chunk by a fifth.
     Staged rows, down;
     uint32_t next_factors[2] = {};
     const auto read_ahead = [&](int first_group) {
       if (Config::ahead >= 1) rows = read_rows(lora_x, lora_x_stride, first_group + wave_);
-      if (Config::ahead == 2) down = read_down(first_group + first_slot, own_rank);
+      if (Config::ahead >= 2) down = read_down(first_group + first_slot, own_rank);
       const int channel = ak::min(first_group + wave_, groups_ - 1) * kGroup + lane_;
       AK_UNROLL for (int half = 0; Config::quantizes && half < 2; ++half) {
         next_factors[half] = ak::load_bits<T>(args_.smooth, channel + 32 * half);
       }
     };
-    const auto ask_down = [&](auto step) {
-      if constexpr (Config::ahead == 3)
-        queue_down(step, step / chunks * kWaves + first_slot + step % chunks, own_rank);
-    };
     ak::await_previous_kernel();
     read_ahead(0);
-    AK_NO_UNROLL for (uint32_t first = 0; first < kQueued; ++first)
-      ask_down(first);
-    uint32_t step = 0;
     AK_NO_UNROLL for (int first_group = 0; first_group < groups_; first_group += kWaves) {
       const int group = first_group + wave_;
       const float factors[2] = {ak::from_bits<T>(next_factors[0]),
@@ -87,11 +75,10 @@ class Quantizer {
       stage_rows(Config::ahead >= 1 ? rows : read_rows(lora_x, lora_x_stride, group));
       if (chunks > 1) ak::sync_block();
       AK_NO_UNROLL for (int i = 0; i < chunks; ++i) {
-        if (Config::ahead < 2) down = read_down(first_group + first_slot + i, own_rank);
-        if constexpr (Config::ahead == 3) queue().take(step, down.pieces[0]);
+        if (Config::ahead < 2 || (Config::ahead == 2 && i > 0))
+          down = read_down(first_group + first_slot + i, own_rank);
         stage_transposed(down);
-        ask_down(kQueued + step++);
-        if (Config::ahead == 2 && i < chunks - 1)
+        if (Config::ahead == 3 && i < chunks - 1)
           down = read_down(first_group + first_slot + i + 1, own_rank);
         // RDNA's loop has to stay straight, and so reads ahead even in the last turn.
         const bool ends = Config::ahead >= 2 && first_group + kWaves >= groups_;
@@ -202,7 +189,8 @@ class Quantizer {
     const int rank = first_rank + lane_ % 4 * ak::kRun;
     if (group >= groups_ || rank >= args_.rank) return staged;
     const int64_t stride = int64_t(args_.rank) * kBytes;
-    const void* first = down_at(group, rank);
+    const void* first = ak::advance(
+        args_.lora_down, (group * kGroup + lane_ / 4 * kPerPiece) * stride + rank * kBytes);
     const auto read_all = [&](auto read) {
       AK_UNROLL for (int t = 0; t < kTiles; ++t) {
         AK_UNROLL for (int k = 0; k < kPerPiece; ++k) {
@@ -219,22 +207,6 @@ class Quantizer {
           [&](const void* address) { return ak::load_ragged<kBytes>(address, args_.rank - rank); });
     }
     return staged;
-  }
-
-  AK_DEVICE auto& queue() const {
-    return ak::shared_memory<SharedWithQueues, Config>().queues[wave_];
-  }
-
-  // As read_down, for whole runs of 16-bit ranks. What lies past the end reaches no stored sum.
-  AK_DEVICE void queue_down(uint32_t step, int group, int first_rank) const {
-    const int rank = first_rank + lane_ % 4 * ak::kRun;
-    queue().ask(step, down_at(group, rank), int64_t(args_.rank) * kBytes,
-                group < groups_ && rank < args_.rank);
-  }
-
-  AK_DEVICE const void* down_at(int group, int rank) const {
-    const int64_t channel = group * kGroup + lane_ / 4 * kPerPiece;
-    return ak::advance(args_.lora_down, (channel * args_.rank + rank) * kBytes);
   }
 
   AK_DEVICE void stage_transposed(const Staged& staged) const {
