@@ -8,7 +8,7 @@ namespace ak {
 
 AK_DEVICE void wgmma_e4m3(uint32_t (&sums)[32], const Bytes16& rows, uint64_t columns,
                           int accumulate) {
-  int unused;  // the lists of slots start at 3
+  [[maybe_unused]] int unused;  // the lists of slots start at 3
   asm volatile(
       "{ .reg .pred keep;\n setp.ne.b32 keep, %1, 0;\n"
       "  wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" AK_SLOTS_64

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support.projects import REPOSITORY
 
@@ -35,6 +38,39 @@ except ModuleNotFoundError as error:
 """)
     assert "torch: not usable" in printed
     assert "archkiln.int8_linear needs torch" in printed
+
+
+def installed_with(requirement):
+    """The distributions that pip installs for a requirement."""
+    names = {canonicalize_name(requirement.name)}
+    for line in metadata.requires(requirement.name) or ():
+        needed = Requirement(line)
+        extras = ({"extra": extra} for extra in ("", *requirement.extras))
+        if needed.marker is None or any(map(needed.marker.evaluate, extras)):
+            names |= installed_with(needed)
+    return names
+
+
+def test_the_wheel_beside_torch_needs_no_extra(tmp_path):
+    present = installed_with(Requirement("archkiln")) | installed_with(Requirement("torch"))
+    absent = [
+        module
+        for module, owners in metadata.packages_distributions().items()
+        if not present & set(map(canonicalize_name, owners))
+    ]
+    assert "transformers" in absent
+    python(f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+import torch, archkiln as ak
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(256, 64, dtype=torch.bfloat16))
+saved, loaded, x = model(), model(), torch.randn(3, 256, dtype=torch.bfloat16)
+ak.nn.quantize(saved, "int8")
+ak.checkpoints.save(saved, {str(tmp_path / "model.safetensors")!r})
+ak.checkpoints.load(loaded, {str(tmp_path / "model.safetensors")!r})
+assert torch.equal(saved(x), loaded(x))
+""")
 
 
 def test_the_compiler_runs_from_the_source_tree_alone():
