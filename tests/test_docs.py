@@ -29,6 +29,7 @@ def test_links_lead_somewhere(page):
     for file, anchor in links:
         text = (page.parent / file if file else page).read_text()
         headings = [
-            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")  # as GitHub makes anchors
+            for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
         assert not anchor or anchor in headings, f"{file}#{anchor}"

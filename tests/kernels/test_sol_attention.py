@@ -282,5 +282,7 @@ def test_torch_compile_and_opcheck(device, request):
         qkv, described = projection(machine, tokens, 1, 64, 8)
         expected = ak.sol_attn_chunked(qkv.split(64), *described)
         assert all(map(torch.equal, chunked(qkv.split(64), *described), expected))
+    streamed = torch.compile(ak.sol_attn_chunked, backend="aot_eager")
+    assert all(map(torch.equal, streamed(lambda: iter(qkv.split(64)), *described), expected))
     rest = (1.0, None, [0, 1], None, None, 0.0, True, None, None, 64, 0)
     torch.library.opcheck(torch.ops.archkiln.sol_attn.default, (*inputs, *rest))

@@ -40,6 +40,10 @@ except ModuleNotFoundError as error:
     assert "archkiln.int8_linear needs torch" in printed
 
 
+def test_importing_the_modules_does_not_load_dynamo():
+    assert python("import sys, archkiln.nn; print('torch._dynamo' in sys.modules)") == "False\n"
+
+
 def installed_with(requirement):
     """The distributions that pip installs for a requirement."""
     names = {canonicalize_name(requirement.name)}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from archkiln.ops import sol_arguments as arguments
 from archkiln.ops import sol_programs as programs
@@ -94,7 +95,8 @@ def sol_attn_chunked(
         t, h, qk_norm_weights, kmean, vscale, tau, topk_ratio, scale, sink_blocks, sink_q, rope_eps,
         tail, block_len, coarse_gate, token_aug, rope_split_half,
     )  # fmt: skip
-    if torch.compiler.is_compiling() and isinstance(qkv_chunks, list | tuple):
+    # torch 2.7 cannot trace `list | tuple`.
+    if torch.compiler.is_compiling() and isinstance(qkv_chunks, (list, tuple)):
         with torch.no_grad():
             return _on_listed_chunks(rope_freqs, qkv_chunks, *rest)
     # A graph would make all the chunks before using the first, so a stream of them breaks it.
@@ -164,7 +166,8 @@ def _chunked(
 
 torch_op(_OP, _fake)(_chunked)
 _on_listed_chunks: Callable[..., Results] = torch.ops.archkiln.sol_attn_chunked.default
-_outside_graphs: Callable[..., Results] = torch.compiler.disable(torch.no_grad()(_chunked))
+# torch.compiler.disable would load Dynamo at import, which takes a second.
+_outside_graphs: Callable[..., Results] = _disable_dynamo(torch.no_grad()(_chunked))
 
 
 def _checked_source(
