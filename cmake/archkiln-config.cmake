@@ -32,7 +32,7 @@ function(archkiln_add_module)
   endforeach()
 
   file(GLOB declarations CONFIGURE_DEPENDS
-       "${PROJECT_SOURCE_DIR}/arch_matrix.toml" "${PROJECT_SOURCE_DIR}/src/ops/*/op.toml"
+       "${PROJECT_SOURCE_DIR}/arch_matrix.toml" "${PROJECT_SOURCE_DIR}/src/ops/*/*.toml"
        "${PROJECT_SOURCE_DIR}/src/ops/*/tuned/*.toml")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations})
   execute_process(

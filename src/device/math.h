@@ -14,6 +14,7 @@ constexpr int kIntegerBiasBits = 0x4b400000;
 
 #if AK_AMD
 AK_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+AK_DEVICE float fma_with_subnormals(float a, float b, float c) { return fma(a, b, c); }
 AK_DEVICE float abs(float x) { return __builtin_fabsf(x); }
 AK_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 AK_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -55,6 +56,10 @@ AK_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) {
 }
 #else
 AK_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+AK_DEVICE float fma_with_subnormals(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));  // whatever nvcc's flags
+  return a;
+}
 AK_DEVICE float abs(float x) { return fabsf(x); }
 AK_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

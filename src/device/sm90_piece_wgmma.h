@@ -39,7 +39,7 @@ AK_DEVICE void wgmma_scores(int (&sums)[32], uint64_t a, uint64_t b,
 
 // `a` holds uint8 weights, as WeightMma::operand arranges them.
 AK_DEVICE void wgmma_weights(int (&sums)[32], const Bytes16& a, uint64_t b, bool first){
-    AK_PIECE_WGMMA("u8.s8", "{%32, %33, %34, %35}, %36", "r"(a.word[0]), "r"(a.word[1]),
+    AK_PIECE_WGMMA("u8.u8", "{%32, %33, %34, %35}, %36", "r"(a.word[0]), "r"(a.word[1]),
                    "r"(a.word[2]), "r"(a.word[3]), "l"(b))}
 #undef AK_PIECE_WGMMA
 #undef AK_PIECE_SLOTS

@@ -1,4 +1,4 @@
-// Asynchronous writes: to another block of the cluster, and from shared to global memory.
+// Reaching other blocks of the cluster, and asynchronous writes from shared to global memory.
 #pragma once
 
 #include "device/sm90_barrier.h"
@@ -21,6 +21,20 @@ AK_DEVICE uint32_t cluster_rank() {
 AK_DEVICE SharedAddress in_block(SharedAddress address, uint32_t rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+// Waits for every thread of the cluster, and orders their shared memory. Waves must be converged.
+AK_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;\n barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+AK_DEVICE Bytes16 load_from_cluster(SharedAddress address) {
+  Bytes16 bytes;
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
+               : "r"(address)
+               : "memory");
+  return bytes;
 }
 
 // Writes four words, and counts their bytes on a barrier of the block that receives them.

@@ -1,5 +1,5 @@
 // The second product of attention: uint8 weights, still in the registers where Int8Mma left their
-// scores, times int8 values.
+// scores, times uint8 values.
 //
 // The kLanes lanes that share a token hold its 64 weights as groups of 16, a Bytes16 each: lane t
 // has groups t, t + kLanes and so on. The values' rows are 64 bytes deep, and their word
@@ -40,7 +40,6 @@ struct WeightMma {
   }
 
 #if AK_HAS_MMA_SYNC
-  static constexpr uint32_t kValueFlip = 0;
   static AK_DEVICE uint32_t weight_word(uint32_t piece, uint32_t word) { return 4 * word + piece; }
 
   // `group(run, index)` gives this lane's weights.
@@ -50,24 +49,21 @@ struct WeightMma {
   }
 
   static AK_DEVICE void multiply(Sums& sums, const Bytes16& a, const Int8Mma::Channels& b) {
-    AK_MMA_SYNC("m16n8k32", "s32.u8.s8.s32", "+r", sums, a, b)
+    AK_MMA_SYNC("m16n8k32", "s32.u8.u8.s32", "+r", sums, a, b)
   }
 #else
   static AK_DEVICE uint32_t weight_word(uint32_t piece, uint32_t word) { return 4 * piece + word; }
 #endif
 
 #if AK_HAS_WMMA12
-  static constexpr uint32_t kValueFlip = 0;
   static AK_DEVICE Bytes16 operand(auto group, int piece) { return group(0, piece / 2); }
 
   static AK_DEVICE void multiply(Sums& sums, const Bytes16& weights, const Bytes16& values) {
     Int8Mma::apply<IntVector<2> >(sums, weights, values, [](auto v, auto w, auto c) {
-      return __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, v, false, w, c, false);
+      return __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(false, v, false, w, c, false);
     });
   }
 #elif AK_HAS_WMMA11
-  static constexpr uint32_t kValueFlip = 0;
-
   // Both half-waves need the whole piece.
   static AK_DEVICE Bytes16 operand(auto group, int piece) {
     Bytes16 weights = group(0, piece / 2);
@@ -80,13 +76,10 @@ struct WeightMma {
 
   static AK_DEVICE void multiply(Sums& sums, const Bytes16& weights, const Bytes16& values) {
     Int8Mma::apply<IntVector<4> >(sums, weights, values, [](auto v, auto w, auto c) {
-      return __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, v, false, w, c, false);
+      return __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(false, v, false, w, c, false);
     });
   }
 #elif !AK_HAS_MMA_SYNC
-  // RDNA2 has no dot product of mixed signs, so values are stored with 128 added.
-  static constexpr uint32_t kValueFlip = 0x80808080;
-
   static AK_DEVICE Bytes16 operand(auto group, int piece) {
     Bytes16 weights = group(0, 0);
     AK_UNROLL for (uint32_t& word : weights.word) {
@@ -110,12 +103,6 @@ struct WeightMma {
     return __builtin_amdgcn_update_dpp(0u, word, 0x55 * Lane, 0xf, 0xf, true);
   }
 #endif
-
-  // What a token's sums start from, given the total of this lane's weights.
-  static AK_DEVICE int first_sum(int lane_total) {
-    if constexpr (kValueFlip == 0) return 0;
-    return -128 * reduce_token(lane_total, [](int a, int b) { return a + b; });
-  }
 };
 
 }  // namespace ak

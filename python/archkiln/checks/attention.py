@@ -92,8 +92,7 @@ def natural_values(target: str, codes: Tensor) -> Tensor:
     words = codes.view(*codes.shape[:2], -1, 4, width, 4, 4).movedim(4, -1)
     words = words.transpose(3, 4) if _matrix_unit(target) == "mma_sync" else words
     rows = _row_of_channel(target, torch.arange(width, device=codes.device))
-    values = words.reshape(codes.shape)[..., rows]
-    return values ^ -128 if _matrix_unit(target) == "dot4" else values
+    return words.reshape(codes.shape)[..., rows] ^ -128
 
 
 def assert_same_codes(codes: Tensor, scales: Tensor, expected: Sequence[Tensor]) -> None:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from archkiln.compiler.arguments import (
@@ -36,8 +37,8 @@ def load_ops(
 
     `tuned` stands in for the tuned files that lie beside them.
     """
-    files = [Table.read(path) for path in sorted(folder.glob("*/op.toml"))]
-    if not files:
+    ops = [_with_parts(Table.read(path)) for path in sorted(folder.glob("*/op.toml"))]
+    if not ops:
         raise DeclarationError(f"{folder}: no op found. Each op is a folder with an op.toml.")
     if tuned is None:
         tuned = [Table.read(path) for path in tuned_paths(folder)]
@@ -51,20 +52,34 @@ def load_ops(
         ordered = sorted(launch.arguments, key=lambda a: (a.default is not None, a.after_stream))
         launches[launch.name] = replace(launch, arguments=tuple(ordered))
 
-    for root in files:
-        root.allow("format", "kernels", "calls")
-        op = root.identifier("(folder name)", root.path.parent.name)
+    for files in ops:
+        op = files[0].identifier("(folder name)", files[0].path.parent.name)
         own = [file for file in tunings if file.op == op]
-        for name, table in root.tables("kernels", required="calls" not in root.items):
-            add(table, _kernel(name, op, table, matrix, own))
+        for root in files:
+            bare = not (root.items.get("parts") or "calls" in root.items)
+            for name, table in root.tables("kernels", required=bare):
+                add(table, _kernel(name, op, table, matrix, own))
         for file in own:
             with explaining_misfit():
-                file.table.table("kernels").allow(*root.table("kernels").items)
+                file.table.table("kernels").allow(*(n for n, k in launches.items() if k.op == op))
     kernels = {name: launch.steps[0].kernel for name, launch in launches.items()}
-    for root in files:
+    for root in chain(*ops):
         for name, table in root.tables("calls"):
             add(table, _call(name, root.path.parent.name, table, kernels, matrix))
     return launches
+
+
+def _with_parts(root: Table) -> list[Table]:
+    """The files beside an op.toml that it lists, and then itself."""
+    root.allow("format", "parts", "kernels", "calls")
+    beside = [path.name for path in sorted(root.path.parent.glob("*.toml")) if path != root.path]
+    parts = [
+        Table.read(root.path.with_name(root.choice("parts", name, "file beside it", beside)))
+        for name in dict.fromkeys(root.list_of("parts", str, []))
+    ]
+    for part in parts:
+        part.allow("format", "kernels", "calls")
+    return [*parts, root]
 
 
 def _kernel(name: str, op: str, table: Table, matrix: Matrix, tuned: list[TunedFile]) -> Launch:

@@ -72,7 +72,7 @@ class Plan:
 
 def declaration_files(project: Path) -> list[Path]:
     ops = project / OPS_FOLDER
-    return [project / MATRIX_FILE, *sorted(ops.glob("*/op.toml")), *tuned_paths(ops)]
+    return [project / MATRIX_FILE, *sorted(ops.glob("*/*.toml")), *tuned_paths(ops)]
 
 
 def load_project(project: Path) -> tuple[Matrix, dict[str, Launch]]:

@@ -139,10 +139,12 @@ def _quantize(
     codes = place.empty((rows, k // 2), torch.int8, device)
     scales = place.empty((k // GROUP, rows), dtype, device)
     lora_act = place.empty((rows, rank), torch.float32, device)
+    padded_down = place.empty((k, rank + -rank % 8), dtype, device) if rank % 8 else None
     launch.quantize_svdquant_w4a4(
         address(x), address(smooth), m, rows, k, rank, stride, code,
         address(lora_down), address(codes), address(scales), address(lora_act), int(act_unsigned),
         0 if lora_x is None else address(lora_x), lora_x_stride, device, place.stream(device),
+        0 if padded_down is None else address(padded_down),
     )  # fmt: skip
     return codes, scales, lora_act
 

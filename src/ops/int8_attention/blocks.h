@@ -15,6 +15,8 @@ constexpr int kBlock = 64;
 constexpr int kGroup = 16;
 constexpr int kBlockGroups = kBlock / kGroup;
 constexpr int kLanes = WeightMma::kLanes;
+constexpr int kValueZero = 128;  // V's codes are unsigned: see softmax.h
+constexpr float kLeastStep = 1e-30f;
 
 AK_DEVICE int blocks_of(int tokens) { return ceil_div(tokens, kBlock); }
 
@@ -90,7 +92,7 @@ AK_DEVICE void with_half_dtype(Dtype dtype, auto body) {
 
 // The int8 step for a largest magnitude. The floor keeps its reciprocal finite.
 AK_DEVICE float step_for(float largest) {
-  return max_magnitude(largest * (1.0f / 127), 1e-30f);
+  return max_magnitude(largest * (1.0f / 127), kLeastStep);
 }
 
 }  // namespace ak::attention

@@ -18,7 +18,7 @@ AK_DEVICE void store_value_piece(int8_t* block, int width, uint32_t piece, int c
   Bytes16 bytes;
   AK_UNROLL for (int i = 0; i < 16; i += 4) {
     bytes.word[i / 4] = round_to_bytes<true>(code(i), code(i + 1), code(i + 2), code(i + 3)) ^
-                        WeightMma::kValueFlip;
+                        kValueZero * 0x01010101u;
   }
   store(block + 16 * (piece * width + row_of_value_channel(channel)), bytes);
 }

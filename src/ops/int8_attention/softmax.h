@@ -3,6 +3,9 @@
 // Each tile's weights are rounded to uint8 against that tile's own largest logit, so that no sink
 // elsewhere can round them away. The sums so far are then carried into the new tile's unit:
 // sum = sum * carry + tile. That is one multiply-add, with no separate rescaling and no branch.
+//
+// V's codes are unsigned, so a tile's product is an integer from 0 to 2^24. Its bits are also those
+// of that many times the least subnormal float. The sums keep that scale, and need no conversion.
 #pragma once
 
 #include "blocks.h"
@@ -19,7 +22,6 @@ struct Softmax {
   float unit = -kLargestFloat;  // the logit whose weight is 255
   float total = 0;              // this lane's share of the weights
   float carry;
-  int tile_total;
 
   // Scores have `Offset` added, and a group's logits are its scores times its step. As floats with
   // kIntegerBias added, they need no conversion: one multiply-add gives each exponent.
@@ -70,12 +72,6 @@ struct Softmax {
     return WeightMma::reduce_token(total, [](float a, float b) { return a + b; });
   }
 
-  // What turns the sums into means. A query with no key gets zeros.
-  AK_DEVICE float normalizer() const {
-    const float sum = whole_total();
-    return sum == 0 ? 0.0f : reciprocal(sum);
-  }
-
  private:
   AK_DEVICE void move_unit(float top) {
     // Staying this near the peak keeps the sums finite. What lies further down has no weight.
@@ -101,7 +97,7 @@ struct Softmax {
   // The total is that of the rounded weights, so a constant V comes out exactly.
   template <int Groups>
   AK_DEVICE void count(const Bytes16 (&weights)[Groups]) {
-    tile_total = 0;
+    int tile_total = 0;
     AK_UNROLL for (int i = 0; i < 4 * Groups; ++i)
       tile_total = dot4_unsigned(weights[i / 4].word[i % 4], 0x01010101, tile_total);
     total = fma(total, carry, float(tile_total));
@@ -170,21 +166,37 @@ struct QueryState {
   }
 
   AK_DEVICE void add(int row, int run, int i, int product) {
-    sums[row][run][i] = fma(sums[row][run][i], softmax[row].carry, float(product));
+    float& sum = sums[row][run][i];
+    sum = fma_with_subnormals(sum, softmax[row].carry, bit_cast<float>(product));
+  }
+
+  // The sum that stands for weights of this `total`, whose product with signed codes is `product`.
+  static AK_DEVICE float sum_of(float product, float total) {
+    return fma_with_subnormals(fma(total, kValueZero, product), 0x1p-149f, 0.0f);
   }
 
   // Calls `write(row, run, values)` with the finished means.
   AK_DEVICE void finish(const float* value_scales, auto write) const {
-    float normalizers[kRows];
-    AK_UNROLL for (int row = 0; row < kRows; ++row)
-      normalizers[row] = softmax[row].normalizer();
+    // No float is as large as 2^149, so the scale is undone in two parts.
+    constexpr float kRaise = 0x1p127f, kRaised = 0x1p-22f;
+    float offsets[kRows], normalizers[kRows];
+    AK_UNROLL for (int row = 0; row < kRows; ++row) {
+      const float total = softmax[row].whole_total() * kRaised;
+      offsets[row] = total * -kValueZero;
+      normalizers[row] = total == 0 ? 0.0f : reciprocal(total);  // a query with no key gets zeros
+    }
     AK_UNROLL for (int run = 0; run < kRuns; ++run) {
       float steps[kRun];
       unpack<Dtype::float32>(load<PackedRun<Dtype::float32>>(value_scales + channel(run)), steps);
+      // A channel of zeros stays exactly zero, though its sums are rounded apart from the total.
+      AK_UNROLL for (float& step : steps)
+        step -= kLeastStep;
       AK_UNROLL for (int row = 0; row < kRows; ++row) {
         float values[kRun];
-        AK_UNROLL for (int i = 0; i < kRun; ++i)
-          values[i] = sums[row][run][i] * normalizers[row] * steps[i];
+        AK_UNROLL for (int i = 0; i < kRun; ++i) {
+          const float sum = fma_with_subnormals(sums[row][run][i], kRaise, offsets[row]);
+          values[i] = sum * normalizers[row] * steps[i];
+        }
         write(row, run, values);
       }
     }

@@ -136,16 +136,11 @@ class WaveProducts {
         operands[step][tile] = WeightMma::operand(group, step % kBlockSteps * Mma::kPieces);
       }
     }
-    int first_sums[State::kRows];
-    AK_UNROLL for (int row = 0; row < State::kRows; ++row)
-      first_sums[row] = WeightMma::first_sum(state.softmax[row].tile_total);
 
     // The blocks of a tile follow each other, and so do their pieces.
     const PieceTile<kWidth> values{value_tile()};
     AK_UNROLL for (int run = 0; run < State::kRuns; ++run) {
-      WeightMma::Sums sums[State::kTiles];
-      for_each_sum(
-          [&](int row, int i) { sums[row / Mma::kRuns][row % Mma::kRuns][i] = first_sums[row]; });
+      WeightMma::Sums sums[State::kTiles] = {};
       AK_UNROLL for (int step = 0; step < kSteps; ++step) {
         const auto operand =
             Mma::load_channels(values.from_row(run * Mma::kChannels), step * Mma::kPieces);

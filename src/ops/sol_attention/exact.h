@@ -147,8 +147,9 @@ struct Task {
       const auto terms = ak::load<Floats4>(sums + channel),
                  steps = ak::load<Floats4>(value_scales + channel);
       AK_UNROLL for (int j = 0; j < 4; ++j) {
+        const float product = terms.value[j] * ak::reciprocal(steps.value[j]) * 255;
         AK_UNROLL for (auto& row : state.sums)
-          row[i / 2][i % 2 * 4 + j] = terms.value[j] * ak::reciprocal(steps.value[j]) * 255;
+          row[i / 2][i % 2 * 4 + j] = State::sum_of(product, 255 * tail.mass);
       }
     }
   }

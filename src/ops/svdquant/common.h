@@ -8,6 +8,8 @@ namespace svdquant {
 
 constexpr int kGroup = 64;
 
+AK_DEVICE int whole_runs(int rank) { return (rank + ak::kRun - 1) / ak::kRun * ak::kRun; }
+
 // Smoothing divides. A factor of about zero marks a dead channel.
 AK_DEVICE float smoothing_multiplier(float factor) {
   return ak::abs(factor) <= 1e-10f ? 0.0f : ak::reciprocal(factor);
@@ -42,7 +44,7 @@ enum class Side { tokens, channels };
 AK_DEVICE void store_low_rank_run(void* operand, Side side, int terms, int rank, int64_t row,
                                   int first, const float (&values)[ak::kRun]) {
   constexpr ak::Dtype T = ak::Dtype::bfloat16;
-  const int width = (rank + ak::kRun - 1) / ak::kRun * ak::kRun;
+  const int width = whole_runs(rank);
   const auto term = [&](int index) {
     return ak::advance(operand, 2 * ((row * terms + index) * width + first));
   };

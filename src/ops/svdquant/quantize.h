@@ -5,17 +5,15 @@
 // their partial sums in a fixed order at the end. A block takes up to BlockRanks ranks.
 #pragma once
 
-#include "args/svdquant_quantize.h"
-#include "common.h"
 #include "device/float_mma.h"
 #include "device/prefetch.h"
+#include "quantizer_results.h"
 
 namespace kernels::svdquant_quantize {
 
-using svdquant::kGroup;
 constexpr int kRows = 32, kRanks = 32;
 
-template <class Config, int BlockRanks = Config::waves * kRanks>
+template <class Config, bool Quantizes = true, int BlockRanks = Config::waves * kRanks>
 class Quantizer {
   static constexpr ak::Dtype T = Config::dtype;
   using Mma = ak::FloatMma<T>;
@@ -33,9 +31,6 @@ class Quantizer {
   struct Shared {
     Slot x[kWaves], down[kWaves];
   };
-  struct Values {
-    float of[ak::kRun];
-  };
   struct Staged {
     ak::Bytes16 pieces[kTiles][8];
   };
@@ -50,19 +45,18 @@ class Quantizer {
     while (BlockRanks > kRanks && chunks * kRanks < ranks) chunks *= 2;
     const int own_rank = first_rank_ + wave_ % chunks * kRanks,
               first_slot = wave_ / chunks * chunks;
-    const bool quantizes = Config::quantizes && args_.codes && first_rank_ == 0;
+    const bool quantizes = Quantizes && args_.codes && first_rank_ == 0;
     const void* lora_x = args_.lora_x ? args_.lora_x : args_.x;
     const int64_t lora_x_stride = args_.lora_x ? args_.lora_x_stride : args_.x_stride;
 
     // Config::ahead is how much of the next turn the registers can hold: 1 x, 2 lora_down as well.
-    // 3 also reads each next chunk early, which slows a rank of one chunk by a fifth.
     Staged rows, down;
     uint32_t next_factors[2] = {};
     const auto read_ahead = [&](int first_group) {
       if (Config::ahead >= 1) rows = read_rows(lora_x, lora_x_stride, first_group + wave_);
       if (Config::ahead >= 2) down = read_down(first_group + first_slot, own_rank);
       const int channel = ak::min(first_group + wave_, groups_ - 1) * kGroup + lane_;
-      AK_UNROLL for (int half = 0; Config::quantizes && half < 2; ++half) {
+      AK_UNROLL for (int half = 0; Quantizes && half < 2; ++half) {
         next_factors[half] = ak::load_bits<T>(args_.smooth, channel + 32 * half);
       }
     };
@@ -75,11 +69,8 @@ class Quantizer {
       stage_rows(Config::ahead >= 1 ? rows : read_rows(lora_x, lora_x_stride, group));
       if (chunks > 1) ak::sync_block();
       AK_NO_UNROLL for (int i = 0; i < chunks; ++i) {
-        if (Config::ahead < 2 || (Config::ahead == 2 && i > 0))
-          down = read_down(first_group + first_slot + i, own_rank);
+        if (Config::ahead < 2 || i > 0) down = read_down(first_group + first_slot + i, own_rank);
         stage_transposed(down);
-        if (Config::ahead == 3 && i < chunks - 1)
-          down = read_down(first_group + first_slot + i + 1, own_rank);
         // RDNA's loop has to stay straight, and so reads ahead even in the last turn.
         const bool ends = Config::ahead >= 2 && first_group + kWaves >= groups_;
         if (i == chunks - 1 && !ends) read_ahead(first_group + kWaves);
@@ -89,7 +80,7 @@ class Quantizer {
       if (chunks > 1) ak::sync_block();
       if (quantizes && group < groups_) {
         if (args_.lora_x) stage_rows(read_rows(args_.x, args_.x_stride, group));
-        quantize_group(group, factors);
+        quantize_staged(group, factors);
       }
     }
     write_low_rank(chunks);
@@ -126,7 +117,7 @@ class Quantizer {
     ak::sync_wave();
   }
 
-  AK_DEVICE void quantize_group(int group, const float (&factors)[2]) const {
+  AK_DEVICE void quantize_staged(int group, const float (&factors)[2]) const {
     float* multipliers = shared_.down[wave_].multipliers;
     ak::sync_wave();
     AK_UNROLL for (int half = 0; half < 2; ++half) {
@@ -134,53 +125,10 @@ class Quantizer {
     }
     ak::sync_wave();
 
-    const auto smoothed = [&](int run) {
-      Values values;
+    quantize_group<T, 1, kTiles == 1>(args_, first_row_ + lane_, group, multipliers, [&](int run) {
       const int piece = run * kTiles;
-      ak::unpack<T>(ak::load_pieces<kTiles>(tile(shared_.x[wave_], piece / 8), lane_, piece % 8),
-                    values.of);
-      AK_UNROLL for (int i = 0; i < ak::kRun; ++i) {
-        values.of[i] = (values.of[i] + args_.shift) * multipliers[run * ak::kRun + i];
-      }
-      return values;
-    };
-    // Unrolled, the second pass reuses the first one's values. fp32 leaves no room for that.
-    constexpr int kRuns = kGroup / ak::kRun, kUnroll = kTiles == 1 ? kRuns : 1;
-    Values kept[kUnroll];
-    float peak = 0.0f;
-#pragma unroll kUnroll
-    for (int run = 0; run < kRuns; ++run) {
-      kept[run % kUnroll] = smoothed(run);
-      AK_UNROLL for (float value : kept[run % kUnroll].of)
-        peak = ak::max_magnitude(peak, ak::abs(value));
-    }
-
-    const int row = first_row_ + lane_;
-    if (row >= args_.padded_rows) return;
-    peak = row < args_.rows ? ak::max_magnitude(peak, 1e-10f) : 0.0f;
-    float scale = args_.act_unsigned ? ak::divide_by<15>(peak) : ak::divide_by<7>(peak);
-    ak::with_dtype(args_.scales_dtype, [&](auto type) {
-      constexpr ak::Dtype S = decltype(type)::value;
-      scale = ak::rounded<S>(scale);
-      ak::store_float<S>(args_.scales, int64_t(group) * args_.padded_rows + row, scale);
+      return ak::load_pieces<kTiles>(tile(shared_.x[wave_], piece / 8), lane_, piece % 8);
     });
-
-    // Codes are summed as offset binary, since their float bits differ from it by a constant.
-    const float multiplier = scale > 0.0f ? ak::reciprocal(scale) : 0.0f;
-    const float zero = ak::kRounder + (args_.act_unsigned ? 0.0f : 8.0f);
-    const float lowest = ak::kRounder + (args_.act_unsigned ? 0.0f : 1.0f),
-                highest = ak::kRounder + 15.0f;
-    ak::Words<8> packed;
-    AK_UNROLL for (int run = 0; run < kRuns; ++run) {
-      const Values values = kUnroll > 1 ? kept[run % kUnroll] : smoothed(run);
-      uint32_t word = ak::kRounderBits * -0x11111111u;
-      AK_UNROLL for (int i = 0; i < ak::kRun; ++i) {
-        const float code = ak::clamp(ak::fma(values.of[i], multiplier, zero), lowest, highest);
-        word += ak::bit_cast<uint32_t>(code) << 4 * i;
-      }
-      packed.word[run] = row < args_.rows ? word ^ (args_.act_unsigned ? 0 : 0x88888888u) : 0;
-    }
-    ak::store(args_.codes + (int64_t(row) * groups_ + group) * (kGroup / 2), packed);
   }
 
   // lora_down has ranks innermost. A lane takes one piece's worth of channels by eight ranks.
@@ -188,7 +136,8 @@ class Quantizer {
     Staged staged = {};
     const int rank = first_rank + lane_ % 4 * ak::kRun;
     if (group >= groups_ || rank >= args_.rank) return staged;
-    const int64_t stride = int64_t(args_.rank) * kBytes;
+    const int width = args_.down_is_padded ? svdquant::whole_runs(args_.rank) : args_.rank;
+    const int64_t stride = int64_t(width) * kBytes;
     const void* first = ak::advance(
         args_.lora_down, (group * kGroup + lane_ / 4 * kPerPiece) * stride + rank * kBytes);
     const auto read_all = [&](auto read) {
@@ -200,7 +149,7 @@ class Quantizer {
         }
       }
     };
-    if (args_.rank % ak::kRun == 0) {
+    if (width % ak::kRun == 0) {
       read_all([](const void* address) { return ak::load<ak::PackedRun<T>>(address); });
     } else {
       read_all(
@@ -267,20 +216,13 @@ class Quantizer {
     AK_NO_UNROLL for (int i = ak::thread_x(); i < chunks * kRows * kRuns; i += Config::threads) {
       const int chunk = i / (kRows * kRuns), token = i / kRuns % kRows,
                 within = i % kRuns * ak::kRun;
-      const int row = first_row_ + token, rank = first_rank_ + chunk * kRanks + within;
-      if (row >= args_.padded_rows || rank >= args_.rank) continue;
-      float total[ak::kRun] = {};
-      AK_NO_UNROLL for (int wave = chunk; row < args_.rows && wave < kWaves; wave += chunks) {
-        AK_UNROLL for (int r = 0; r < ak::kRun; ++r)
-          total[r] += shared_.down[wave].partial[token][within + r];
-      }
-      if (args_.terms) {
-        svdquant::store_low_rank_run(args_.lora_act, svdquant::Side::tokens, args_.terms,
-                                     args_.rank, row, rank, total);
-      } else {
-        void* out = ak::advance(args_.lora_act, 4 * (int64_t(row) * args_.rank + rank));
-        ak::store_run(out, ak::pack<ak::Dtype::float32>(total), args_.rank - rank);
-      }
+      const int rank = first_rank_ + chunk * kRanks + within;
+      write_low_rank_run(args_, first_row_ + token, rank, [&](float* total) {
+        AK_NO_UNROLL for (int wave = chunk; wave < kWaves; wave += chunks) {
+          AK_UNROLL for (int r = 0; r < ak::kRun; ++r)
+            total[r] += shared_.down[wave].partial[token][within + r];
+        }
+      });
     }
   }
 

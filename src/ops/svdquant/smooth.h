@@ -10,11 +10,6 @@
 namespace kernels::svdquant_smooth {
 
 template <class Config>
-struct LowRankOnly : Config {
-  static constexpr int quantizes = 0;
-};
-
-template <class Config>
 AK_DEVICE void multiply_slice(const Args& args, uint32_t index) {
   using svdquant_quantize::kRanks, svdquant_quantize::kRows;
   const uint32_t row_tiles = ak::ceil_div(args.rows, kRows),
@@ -29,7 +24,7 @@ AK_DEVICE void multiply_slice(const Args& args, uint32_t index) {
   slice.lora_act = args.lora_parts + int64_t(part) * args.rows * args.rank;
   if (tile + ak::thread_x() == 0)
     ak::prefetch_bytes(slice.lora_down, 2 * ak::min(slice.k, 4096) * args.rank);
-  svdquant_quantize::Quantizer<LowRankOnly<Config>, kRanks>(slice, tile / rank_tiles,
+  svdquant_quantize::Quantizer<Config, false, kRanks>(slice, tile / rank_tiles,
                                                             tile % rank_tiles)
       .run();
 }
