@@ -19,7 +19,9 @@ AK_DEVICE void add_to_counter(uint32_t& counter, uint32_t amount) {
 AK_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 AK_DEVICE int count_bits(uint32_t word) { return __popc(word); }
 AK_DEVICE int lowest_bit(uint32_t word) { return __ffs(word) - 1; }
+AK_DEVICE int highest_bit(uint32_t word) { return 31 - __clz(word); }
 AK_DEVICE void add_to_counter(uint32_t& counter, uint32_t amount) { atomicAdd(&counter, amount); }
+AK_DEVICE uint32_t take_ticket(uint32_t& counter) { return atomicAdd(&counter, 1); }
 #endif
 
 }  // namespace ak

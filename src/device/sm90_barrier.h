@@ -49,6 +49,14 @@ class Barrier {
   uint64_t state_;
 };
 
+// As shared_memory(), with the address in a register. Otherwise ptxas reads the block's place in
+// its cluster again wherever a loop needs the address, which is slow.
+template <class T, class Config>
+AK_DEVICE T& held_shared_memory() {
+  const SharedAddress address = uniform(shared_address(&shared_memory<T, Config>()));
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // A position in a ring of stages, with the parity of the current lap.
 template <int Stages>
 struct Ring {

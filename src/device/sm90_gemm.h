@@ -50,6 +50,7 @@ class Sm90Gemm {
   class Consumer {
    public:
     static constexpr int kColumns = kChannels / 32;  // runs in each of a thread's two rows
+    static constexpr int kDeferred = Product::kDefersStores ? kColumns : 0;
     int sums[kChannels / 2];  // the bits of whichever type the last product gave
     const int own_token = (thread_x() - kWarpgroup) / kWave * 16 + lane_index() / 4;
 
@@ -94,16 +95,16 @@ class Sm90Gemm {
     // that defers stores calls this in each step, with the same `addends`, and then store_rest().
     using Results = Sm90Results<Product::kOut, kColumns>;
     AK_DEVICE void store_previous(int step, typename Results::Addends& addends) {
-      if (!Product::kDefersStores || step > kColumns) return;
-      AK_UNROLL for (int column = 0; column < kColumns; ++column) {
+      if (step > kDeferred) return;
+      AK_UNROLL for (int column = 0; column < kDeferred; ++column) {
         // An equality would let the compiler index the registers by `step`, and so spill them.
         if (1 << step & 2 << column) results_.store(gemm_.out_, column, addends);
       }
-      addends = results_.read_residual(gemm_.out_, step);
+      if (kDeferred > 0) addends = results_.read_residual(gemm_.out_, step);
     }
     AK_DEVICE void store_rest() {
-      if (!Product::kDefersStores || steps() > kColumns) return;
-      AK_UNROLL for (int column = 0; column < kColumns; ++column) {
+      if (steps() > kDeferred) return;
+      AK_UNROLL for (int column = 0; column < kDeferred; ++column) {
         if (column >= steps() - 1) results_.store(gemm_.out_, column);
       }
     }

@@ -12,7 +12,13 @@ template <int Rows>
 struct PieceDescriptor {
   uint32_t low;
 
-  AK_DEVICE explicit PieceDescriptor(SharedAddress tile) : low(tile / 16 % 0x4000 | Rows << 16) {}
+  AK_DEVICE explicit PieceDescriptor(SharedAddress tile) : low(tile / 16 % 0x4000 + (Rows << 16)) {}
+
+  // Element `index` of an array. All but a multiply-add can then be hoisted out of a loop.
+  template <class Tile>
+  AK_DEVICE PieceDescriptor(const Tile* tiles, uint32_t index) : PieceDescriptor(shared_address(tiles)) {
+    low += index * (sizeof(Tile) / 16);
+  }
 
   AK_DEVICE uint64_t at(uint32_t row, uint32_t piece) const {
     return uint64_t(128 / 16) << 32 | low + PieceTile<Rows>::offset(row, piece) / 16;

@@ -50,23 +50,25 @@ class Layout:
 
 class Program:
     def __init__(self) -> None:
-        self._steps: list[tuple[str, list[Any], list[tuple[int, str, int]]]] = []
+        self._steps: list[tuple[str, list[Any], list[tuple[int, str, int]], slice]] = []
 
     def launch(self, function: str, **arguments: Any) -> None:
         """Pointers are `At`s. An argument that is left out, or None, is 0."""
-        names = module_of().manifest.data["functions"][function]["arguments"]
-        values = [arguments.pop(name, None) or 0 for name in names]
+        entry = module_of().manifest.data["functions"][function]
+        values = [arguments.pop(name, None) or 0 for name in entry["arguments"]]
         if arguments:
             raise TypeError(f"{function} has no argument {min(arguments)!r}")
         pointers = [(i, v.tensor, v.offset) for i, v in enumerate(values) if isinstance(v, At)]
-        self._steps.append((function, values, pointers))
+        before = entry["before_stream"]
+        self._steps.append((function, values, pointers, slice(before, before)))
 
     def run(self, place: Placement, device: int, **tensors: Tensor | None) -> None:
         """A tensor that is None is a null pointer."""
         address, stream = place.address, place.stream(device)
         bases = {name: 0 if tensor is None else address(tensor) for name, tensor in tensors.items()}
-        for function, template, pointers in self._steps:
+        for function, template, pointers, placement in self._steps:
             values = template.copy()
             for position, tensor, offset in pointers:
                 values[position] = bases[tensor] + offset
-            getattr(launch, function)(*values, device, stream)
+            values[placement] = device, stream
+            getattr(launch, function)(*values)

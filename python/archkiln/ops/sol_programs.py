@@ -194,6 +194,7 @@ def work_layout(sizes: Sizes, heads: int, budget: int, coarse: bool, biased: boo
     layout.add("routes", *rows, blocks_of(sizes.key_blocks, 32), dtype=torch.int32)
     layout.add("tails", *rows, 2)
     layout.add("tail_sums", *rows, width)
+    layout.add("tasks_taken", 1, dtype=torch.int32)
     if coarse:
         layout.add("coarse_weights", *rows, sizes.row)
         layout.add("coarse", *rows, width)
@@ -240,7 +241,7 @@ def routing(sizes: Sizes, settings: Settings, part: Part, work: Layout, coarse: 
         out=work.at("scores"), n=sizes.key_blocks, k=sizes.head_dim, factor=factor, scoring=1,
         centre=program.centre,
     )  # fmt: skip
-    results = ["scores", "routes", "tails", *(["coarse_weights"] if coarse else [])]
+    results = ["scores", "routes", "tails", "tasks_taken", *(["coarse_weights"] if coarse else [])]
     results += ["centroids", "best_scores", "histograms"] if settings.token_aug else []
     first_sink, end_sink = (min(end, sizes.key_blocks) for end in settings.sink_blocks)
     first_query, end_query = (min(end, sizes.query_blocks) for end in settings.sink_q)
@@ -307,6 +308,6 @@ def attending(
         v_scales=program.v_scales, routes=work.at("routes"), out=At("out"), dtype=out.dtype,
         out_batch_stride=out.batch_stride, out_token_stride=out.token_stride,
         block_len=_BLOCK_LEN, biased=bias_stride is not None, coarse_gate=At("coarse_gate"),
-        coarse=work.at("coarse") if coarse else None,
+        coarse=work.at("coarse") if coarse else None, tasks_taken=work.at("tasks_taken"),
     )  # fmt: skip
     return program

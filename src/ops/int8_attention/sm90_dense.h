@@ -12,28 +12,18 @@ class WgmmaDense {
   using Task = attend_int8::Task<Config>;
   using Products = WarpgroupProducts<Config, Task::kMasked>;
   static constexpr int kConsumers = Products::kConsumers;
-
-  struct Shared {
-    typename Products::Queries queries[2];
-    typename Products::Stages stages;
-    ak::Barrier queries_drained[2];
-  };
+  using Shared = typename Products::Shared;
 
  public:
   AK_DEVICE explicit WgmmaDense(const Args& args) : args_(args) {}
 
   AK_DEVICE void run() {
-    if (ak::thread_x() == 0) {
-      shared_.stages.init();
-      AK_UNROLL for (int i = 0; i < 2; ++i) {
-        shared_.queries[i].filled.init(1);
-        shared_.queries_drained[i].init(ak::kWarpgroup * kConsumers);
-      }
-    }
-    ak::publish_barriers<1>();
-    ak::await_previous_kernel();
-    Products::split_roles([&] { produce(); },
-                          [&](int member, int first) { consume(member, first); });
+    Products::run(
+        shared_,
+        [&](int wave) {
+          if (wave == 0 && ak::elect_one()) produce();
+        },
+        [&](int member, int first) { consume(member, first); });
   }
 
  private:
@@ -60,16 +50,15 @@ class WgmmaDense {
   }
 
   AK_DEVICE void produce() {
-    if (!ak::elect_one()) return;
     typename Products::Ring ring;
     for_each_task([&](const Task& task, int members, ak::Ring<2> turn) {
-      shared_.queries_drained[turn.stage].wait(turn.parity ^ 1);
+      shared_.queries[turn.stage].drained.wait(turn.parity ^ 1);
       shared_.queries[turn.stage].fill(args_, task.query_block(0), members, task.kv_head());
       const KeyBlock first = task.first_key_block();
       const int end = task.tiles() * Config::key_blocks;
       AK_NO_UNROLL for (int block = 0; block < end; block += Config::key_blocks, ring.next()) {
-        shared_.stages.await_free(ring);
-        shared_.stages.fill(ring, first.plus<Config::width>(block),
+        shared_.await_free(ring);
+        shared_.fill(ring.stage, ring.stage, first.plus<Config::width>(block),
                             ak::min(Config::key_blocks, blocks_of(args_.keys) - block));
       }
     });
@@ -85,24 +74,24 @@ class WgmmaDense {
         typename Products::State state;
         state.load_scales(queries.scales[member] + wave_query);
         task.template sweep<Products::kOffset>(state, first_query, [&](int, auto weigh) {
-          shared_.stages.await_filled(ring);
-          Products::attend(state, ak::shared_address(queries.codes[member]), shared_.stages, {ring},
+          shared_.filled[ring.stage].wait(ring.parity);
+          Products::attend(state, ak::shared_address(queries.codes[member]), shared_, {ring.stage},
                            weigh);
           ring.next();
         });
         task.store(state, first_query, queries.value_scales);
       } else {
         AK_NO_UNROLL for (int tile = task.tiles(); tile > 0; --tile, ring.next()) {
-          shared_.stages.await_filled(ring);
-          shared_.stages.release(ring);
+          shared_.filled[ring.stage].wait(ring.parity);
+          shared_.release(ring.stage);
         }
       }
-      shared_.queries_drained[turn.stage].arrive();
+      queries.drained.arrive();
     });
   }
 
   const Args& args_;
-  Shared& shared_ = ak::shared_memory<Shared, Config>();
+  Shared& shared_ = ak::held_shared_memory<Shared, Config>();
 };
 
 template <class Config>

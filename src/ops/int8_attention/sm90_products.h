@@ -12,8 +12,9 @@
 
 namespace ak::attention {
 
-// Config gives width, query_blocks, key_blocks (in a tile) and stages.
-template <class Config, bool Natural>
+// Config gives width, query_blocks, key_blocks (in a tile) and stages. The copies take turns at
+// `Fills` barriers.
+template <class Config, bool Natural, int Fills = Config::stages>
 struct WarpgroupProducts {
   static constexpr int kWidth = Config::width, kBlocks = Config::key_blocks;
   static constexpr int kBytes = kBlock * kWidth, kConsumers = Config::query_blocks;
@@ -26,7 +27,7 @@ struct WarpgroupProducts {
   struct alignas(128) Queries {
     int8_t codes[kConsumers][kBytes];
     float scales[kConsumers][kBlock], value_scales[kWidth];
-    Barrier filled;
+    Barrier filled, drained;
 
     AK_DEVICE void fill(const auto& args, int64_t block, int count, int64_t kv_head) {
       filled.expect(count * (kBytes + sizeof(scales[0])) + sizeof(value_scales));
@@ -40,40 +41,40 @@ struct WarpgroupProducts {
   struct Stage {
     int8_t keys[kBlocks][kBytes], values[kBlocks][kBytes];
   };
-  struct Stages {
+  struct Shared {
+    Queries queries[2];
     Stage tiles[Config::stages];
     alignas(16) float key_scales[Config::stages][kBlocks * kBlockGroups];
-    Barrier filled[Config::stages], drained[Config::stages];
+    Barrier filled[Fills], drained[Config::stages];
 
     AK_DEVICE void init() {
-      AK_UNROLL for (int stage = 0; stage < Config::stages; ++stage) {
-        filled[stage].init(1);
-        drained[stage].init(kWarpgroup * kConsumers);
-      }
+      const uint32_t i = thread_x();
+      if (i < Fills) filled[i].init(1);
+      if (i < Config::stages) drained[i].init(kWarpgroup * kConsumers);
+      if (i < 2) queries[i].filled.init(1), queries[i].drained.init(kWarpgroup * kConsumers);
     }
 
     AK_DEVICE void await_free(Ring ring) { drained[ring.stage].wait(ring.parity ^ 1); }
 
     // Copies `count` consecutive blocks. What a short tile leaves of an earlier one is masked.
-    AK_DEVICE void fill(Ring ring, const KeyBlock& block, int count) {
-      Barrier& done = filled[ring.stage];
-      Stage& stage = tiles[ring.stage];
+    AK_DEVICE void fill(uint32_t stage, uint32_t barrier, const KeyBlock& block, int count) {
+      Barrier& done = filled[barrier];
       constexpr int kScaleBytes = sizeof(float) * kBlockGroups;
       done.expect(count * (2 * kBytes + kScaleBytes));
-      copy_bytes(shared_address(stage.keys), block.keys, count * kBytes, done);
-      copy_bytes(shared_address(key_scales[ring.stage]), block.scales, count * kScaleBytes, done);
-      copy_bytes(shared_address(stage.values), block.values, count * kBytes, done);
+      copy_bytes(shared_address(tiles[stage].keys), block.keys, count * kBytes, done);
+      copy_bytes(shared_address(key_scales[stage]), block.scales, count * kScaleBytes, done);
+      copy_bytes(shared_address(tiles[stage].values), block.values, count * kBytes, done);
     }
 
-    AK_DEVICE void await_filled(Ring ring) { filled[ring.stage].wait(ring.parity); }
     // Every thread reads the scales, so every thread arrives: racecheck follows no other order.
-    AK_DEVICE void release(Ring ring) {
-      drained[ring.stage].arrive();
-    }
+    AK_DEVICE void release(uint32_t stage) { drained[stage].arrive(); }
   };
 
-  // The first warpgroup produces, and hands most of its registers to the others.
-  static AK_DEVICE void split_roles(auto produce, auto consume) {
+  // The waves of the first warpgroup produce, and hand most of their registers to the others.
+  static AK_DEVICE void run(Shared& shared, auto produce, auto consume) {
+    shared.init();
+    publish_barriers<1>();
+    await_previous_kernel();
     // With one consumer, two thread blocks share a processor.
     constexpr int kLaunched = kConsumers == 1 ? 128 : 512 / (kConsumers + 1) / 8 * 8;
     constexpr int kKept = kConsumers == 1 ? 56 : kConsumers == 2 ? 24 : 32;
@@ -81,7 +82,7 @@ struct WarpgroupProducts {
     const uint32_t wave = wave_index();
     if (wave < 4) {
       release_registers<kKept>();
-      if (wave == 0) produce();
+      produce(wave);
     } else {
       claim_registers<kClaimed>();
       consume(wave / 4 - 1, wave % 4 * 16);
@@ -90,36 +91,34 @@ struct WarpgroupProducts {
 
   // A tile is one filled stage, or several. `weigh(scores, key_scales, weights)` is the softmax.
   template <int Count>
-  static AK_DEVICE void attend(State& state, SharedAddress queries, Stages& stages,
-                              const Ring (&rings)[Count], auto weigh) {
+  static AK_DEVICE void attend(State& state, SharedAddress queries, Shared& shared,
+ const uint32_t (&stages)[Count], auto weigh) {
     constexpr int kTileBlocks = Count * kBlocks;
-    SharedAddress starts[Count];
     float key_scales[kTileBlocks];
     AK_UNROLL for (int b = 0; b < kTileBlocks; ++b) {
-      const uint32_t stage = rings[b / kBlocks].stage;
-      starts[b / kBlocks] = shared_address(&stages.tiles[stage]);
-      key_scales[b] = stages.key_scales[stage][State::first_key(b % kBlocks) / kGroup];
+      const uint32_t stage = stages[b / kBlocks];
+      key_scales[b] = shared.key_scales[stage][State::first_key(b % kBlocks) / kGroup];
     }
     int scores[2][kTileBlocks][kGroup];
-    score(scores, queries, starts);
+    score(scores, queries, shared.tiles, stages);
     Bytes16 weights[2][kTileBlocks];
     weigh(scores, key_scales, weights);
-    accumulate(state, weights, starts, [&] {
-      AK_UNROLL for (Ring ring : rings)
-        stages.release(ring);
+    accumulate(state, weights, shared.tiles, stages, [&] {
+      AK_UNROLL for (uint32_t stage : stages)
+        shared.release(stage);
     });
   }
 
  private:
   template <int Blocks>
   static AK_DEVICE void score(int (&scores)[2][Blocks][kGroup], SharedAddress queries,
-                             const SharedAddress* starts) {
+                             const Stage* tiles, const uint32_t* stages) {
     const PieceDescriptor<kBlock> a(queries);
     int sums[Blocks][32];
     wgmma_begin();
     AK_UNROLL for (int piece = 0; piece < kWidth / 16; piece += 2) {
       AK_UNROLL for (int block = 0; block < Blocks; ++block) {
-        const PieceDescriptor<kBlock> b(starts[block / kBlocks]);
+        const PieceDescriptor<kBlock> b(tiles, stages[block / kBlocks]);
         wgmma_scores(sums[block], a.at(0, piece), b.at(0, block % kBlocks * kWidth / 16 + piece),
                      piece == 0);
       }
@@ -138,7 +137,7 @@ struct WarpgroupProducts {
   // 64 channels at a time. Where registers allow, one part is added while the next is multiplied.
   template <int Blocks>
   static AK_DEVICE void accumulate(State& state, const Bytes16 (&weights)[2][Blocks],
-                                  const SharedAddress* starts, auto release) {
+                                  const Stage* tiles, const uint32_t* stages, auto release) {
     constexpr int kParts = kWidth / 64, kInFlight = kParts == 2 ? 2 : 1;
     Bytes16 operands[2 * Blocks];
     AK_UNROLL for (int step = 0; step < 2 * Blocks; ++step) {
@@ -151,7 +150,7 @@ struct WarpgroupProducts {
       wgmma_begin();
       AK_UNROLL for (int step = 0; step < 2 * Blocks; ++step) {
         // A stage's values follow its keys, which take as many bytes as four pieces a block.
-        const PieceDescriptor<kWidth> b(starts[step / 2 / kBlocks]);
+        const PieceDescriptor<kWidth> b(tiles, stages[step / 2 / kBlocks]);
         wgmma_weights(sums[part], operands[step],
                       b.at(64 * part, 4 * kBlocks + 2 * step % (4 * kBlocks)), step == 0);
       }

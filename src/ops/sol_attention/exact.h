@@ -45,6 +45,17 @@ struct Task {
     return 32 * (route_words(args.keys) + 1);
   }
 
+  // A word of one member's route, and of the union of all. All lanes of a wave take part.
+  struct MergedWord {
+    uint32_t own, all;
+  };
+  AK_DEVICE MergedWord merged_word(int member, int word) const {
+    const uint32_t own = route_word(member, word);
+    const uint32_t each = kMembers == 1 ? own : route_word(ak::lane_index() % 4, word);
+    const auto either = [](uint32_t a, uint32_t b) { return a | b; };
+    return {own, ak::uniform(ak::reduce_lanes<4>(each, either))};
+  }
+
   // Steps through the union of the members' blocks. All lanes of a wave walk together.
   class Walk {
    public:
@@ -59,9 +70,8 @@ struct Task {
           block = kEnd;
           return;
         }
-        own_ = task_.route_word(member_, word_);
-        all_ = kMembers == 1 ? own_ : task_.route_word(ak::lane_index() % 4, word_);
-        all_ = ak::uniform(ak::reduce_lanes<4>(all_, [](uint32_t a, uint32_t b) { return a | b; }));
+        const MergedWord merged = task_.merged_word(member_, word_);
+        own_ = merged.own, all_ = merged.all;
       }
       const int bit = ak::lowest_bit(all_);
       all_ &= all_ - 1;

@@ -98,6 +98,7 @@ AK_DEVICE void route(const Args& args) {
                  pairs = pairs_of(args.queries);
   const int lane = ak::lane_index(), blocks = blocks_of(args.keys), words = route_words(args.keys);
   ak::await_previous_kernel();
+  if (args.tasks_taken && pair + lane == 0) *args.tasks_taken = 0;
   if (pair >= args.heads * pairs) return;
   // An odd last block is its own partner.
   const int first = pair % pairs * 2, count = ak::min(2, blocks_of(args.queries) - first);

@@ -22,6 +22,7 @@ def planned_manifest(plan: Plan, left_out: dict[str, str], cross_run: bool) -> d
             launch.name: {
                 "ops": sorted(launch.ops),
                 "arguments": {argument.name: argument.values for argument in launch.arguments},
+                "before_stream": sum(not argument.after_stream for argument in launch.arguments),
                 "rules": [(rule.reason, rule.condition.text) for rule in launch.rules],
             }
             for launch in plan.launches.values()
