@@ -1,16 +1,13 @@
 // Moving fp32 values to and from memory that holds fp32, fp16 or bf16.
 #pragma once
 
+#include "device/math.h"
 #include "device/memory.h"
 
 namespace ak {
 
 // Eight neighbouring elements: the unit in which kernels read and write floats.
 constexpr int kRun = 8;
-
-// Adding this rounds to the nearest even integer, and leaves that in the low bits.
-constexpr float kRounder = 12582912.0f;
-constexpr uint32_t kRounderBits = 0x4b400000;
 
 // A NaN gives `lowest`.
 AK_DEVICE float clamp(float x, float lowest, float highest) {

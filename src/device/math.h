@@ -9,8 +9,8 @@ constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kLargestFloat = 3.4028234663852886e38f;
 // 1.5 * 2^23. Added to a number below 2^22, it leaves the nearest integer in the low bits.
-constexpr float kIntegerBias = 12582912.0f;
-constexpr int kIntegerBiasBits = 0x4b400000;
+constexpr float kRounder = 12582912.0f;
+constexpr uint32_t kRounderBits = 0x4b400000;
 
 #if AK_AMD
 AK_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -90,6 +90,12 @@ AK_DEVICE float max_or_nan(float a, float b) { return max_magnitude(a, b); }
 AK_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
 #endif
 
+// The low bytes of four sums with kRounder, which `raised(i)` gives.
+AK_DEVICE uint32_t low_bytes(auto raised) {
+  const auto bits = [&](int i) { return bit_cast<uint32_t>(raised(i)); };
+  return pick_bytes<0x5410>(pick_bytes<0x40>(bits(0), bits(1)), pick_bytes<0x40>(bits(2), bits(3)));
+}
+
 // Four values rounded to nearest even, the first in the low byte. They must fit a byte.
 template <bool Signed>
 AK_DEVICE uint32_t round_to_bytes(float a, float b, float c, float d) {
@@ -113,8 +119,8 @@ AK_DEVICE uint32_t round_to_bytes(float a, float b, float c, float d) {
 #undef AK_PACK_BYTES
   return word;
 #else
-  const auto bits = [](float x) { return bit_cast<uint32_t>(x + kIntegerBias); };
-  return pick_bytes<0x5410>(pick_bytes<0x40>(bits(a), bits(b)), pick_bytes<0x40>(bits(c), bits(d)));
+  const float values[] = {a, b, c, d};
+  return low_bytes([&](int i) { return values[i] + kRounder; });
 #endif
 }
 

@@ -12,9 +12,7 @@ AK_DEVICE float row_scale(float peak) { return max_magnitude(abs(divide_by<127>(
 
 // Four values times the multiplier, each rounded to the nearest int8.
 AK_DEVICE uint32_t round_to_bytes(const float* values, float multiplier) {
-  const auto code = [&](int i) { return bit_cast<uint32_t>(fma(values[i], multiplier, kRounder)); };
-  return pick_bytes<0x5410>(pick_bytes<0x0040>(code(0), code(1)),
-                            pick_bytes<0x0040>(code(2), code(3)));
+  return low_bytes([&](int i) { return fma(values[i], multiplier, kRounder); });
 }
 
 struct RowCodes {

@@ -16,7 +16,8 @@ struct PieceDescriptor {
 
   // Element `index` of an array. All but a multiply-add can then be hoisted out of a loop.
   template <class Tile>
-  AK_DEVICE PieceDescriptor(const Tile* tiles, uint32_t index) : PieceDescriptor(shared_address(tiles)) {
+  AK_DEVICE PieceDescriptor(const Tile* tiles, uint32_t index)
+      : PieceDescriptor(shared_address(tiles)) {
     low += index * (sizeof(Tile) / 16);
   }
 

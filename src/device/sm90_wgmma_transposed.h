@@ -22,8 +22,8 @@ struct TransposedTile {
   }
 };
 
-#define AK_DEFINE_WGMMA_TRANSPOSED(N)                                                   \
-  AK_DEFINE_ONE_WGMMA(wgmma_transposed_f16, N, "k16.f32.f16.f16", ", 1, 1, 0, 1")       \
+#define AK_DEFINE_WGMMA_TRANSPOSED(N)                                             \
+  AK_DEFINE_ONE_WGMMA(wgmma_transposed_f16, N, "k16.f32.f16.f16", ", 1, 1, 0, 1") \
   AK_DEFINE_ONE_WGMMA(wgmma_transposed_bf16, N, "k16.f32.bf16.bf16", ", 1, 1, 0, 1")
 AK_DEFINE_WGMMA_TRANSPOSED(32)
 AK_DEFINE_WGMMA_TRANSPOSED(64)

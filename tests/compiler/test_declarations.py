@@ -109,6 +109,21 @@ def test_files_as_windows_saves_them(project, capsys, file):
     assert "Save it as UTF-8" in run_json(capsys, "plan", "--project", project)[1]["error"]
 
 
+def test_an_op_in_parts(project, capsys):
+    expected = run_json(capsys, "plan", "--project", project)
+    part = (project / OP).rename((project / OP).with_name("kernel.toml"))
+    (project / OP).write_text('parts = ["kernel.toml"]')
+    assert run_json(capsys, "plan", "--project", project) == expected
+
+    edit(part, "width = 256", "widht = 256")
+    assert run_json(capsys, "plan", "--project", project)[1]["error"].startswith(str(part))
+    for name in ("kernels.toml", "op.toml", "../triple/kernel.toml"):
+        (project / OP).write_text(f'parts = ["{name}"]')
+        error = run_json(capsys, "plan", "--project", project)[1]["error"]
+        assert error.startswith(f"{project / OP}: parts: ")
+        assert "Known: kernel.toml." in error
+
+
 def test_a_folder_that_is_no_project(tmp_path, capsys):
     assert (
         "arch_matrix.toml: No such file"

@@ -86,7 +86,7 @@ def test_very_low_logits_are_not_mistaken_for_masked(anywhere):
 
 
 def test_zero_and_subnormal_inputs(anywhere):
-    q, k, v = qkv(anywhere, 9, 70, 64)
+    q, k, v = qkv(anywhere, 9, 330, 64)
     q[:, :, 0], v[..., 3] = 0, 0
     q[:, :, 1] *= 1e-39
     v[..., 4] *= 1e-39

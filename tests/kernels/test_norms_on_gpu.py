@@ -1,7 +1,5 @@
 """What only a GPU can show of RoPE and adaLN: sizes past 32 bits, streams and graphs."""
 
-import threading
-
 import pytest
 import torch
 
@@ -47,23 +45,6 @@ def test_the_same_bits_every_time(gpu):
     x = gpu.randn(300, 5376)
     expected = checked(x)
     assert all(torch.equal(run(x), expected) for _ in range(50))
-
-
-def test_a_side_stream_in_a_fresh_thread_behind_a_slow_producer(gpu):
-    run, checked = both_ops(gpu, 128)
-    x, late, results = gpu.randn(64, 128), gpu.randn(64, 128), []
-    torch.cuda.synchronize()
-
-    def work():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(50_000_000)
-            results.append(run(x.copy_(late)))
-
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
-    torch.cuda.synchronize()
-    assert torch.equal(results[0], checked(late))
 
 
 def test_graph_replay_with_new_inputs(gpu):

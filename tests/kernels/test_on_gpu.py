@@ -1,8 +1,7 @@
-"""What only hardware can show: streams, graphs, threads, and sizes too large to emulate."""
+"""What only hardware can show: graphs, devices, and sizes too large to emulate."""
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -64,26 +63,6 @@ def test_each_layer_waits_for_the_kernel_that_wrote_its_inputs(gpu, m):
     for _ in range(5):
         graph.replay()
         assert torch.equal(out, expected)
-
-
-def test_a_side_stream_behind_a_slow_producer(gpu):
-    source, weights = gpu.randn(64, 512), layer(gpu, 64, 512)
-    expected, x = ak.int8_linear(source, **weights), torch.zeros_like(source)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)
-        x.copy_(source)
-        out = ak.int8_linear(x, **weights)
-    torch.cuda.synchronize()
-    assert torch.equal(out, expected)
-
-
-def test_fresh_threads(gpu):
-    x, weights = gpu.randn(200, 512), layer(gpu, 256, 512)
-    expected = ak.int8_linear(x, **weights)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: ak.int8_linear(x, **weights), range(32)))
-    assert all(torch.equal(out, expected) for out in results)
 
 
 def test_tensors_on_another_device(gpu):

@@ -151,6 +151,18 @@ def test_pairing_keeps_the_bits_of_long_sequences(kernels, tokens):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_members_with_very_different_routes(gpu, seed):
+    """One member skips hundreds of blocks that another takes, and short blocks break up tiles."""
+    torch.manual_seed(seed)
+    inputs = [gpu.randn(1, 400 * 64, 2, 128) for _ in "qkv"]
+    block_len = torch.randint(1, 500, (400,), dtype=torch.int32, device=gpu.device)
+    options = {"tau": [0.0, 1.0, 2.0, 9.0][seed], "sink_q": (4, 5), "block_len": block_len}
+    expected = check_sol(*inputs, blocks=[3, 4, 5, 399], **options)
+    assert all(torch.equal(expected, out) for out in run_every_schedule(gpu, *inputs, **options))
+
+
 def test_pairing_saves_global_bytes_and_keeps_the_matrix_share():
     inputs, launches = video(CPU, 2048, head_dim=128), []
     for schedule in ("paired", "unpaired"):

@@ -70,6 +70,19 @@ def test_any_rank(machine, rank):
     assert any(name.startswith("svdquant_gemm") for name in ran)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_ragged_rank_needs_no_room_for_padding(machine, monkeypatch, dtype):
+    x, tensors = machine.randn(9, 192, dtype=dtype), weights(machine, 8, 192, 13, dtype)
+    for padded in (True, False):
+        with machine.launches() as ran:
+            check_quantizer(x, tensors["smooth"], tensors["lora_down"])
+        assert any(name.startswith("svdquant_pack") for name in ran) == padded
+        raw = ak.launch.quantize_svdquant_w4a4
+        monkeypatch.setattr(
+            ak.launch, "quantize_svdquant_w4a4", lambda *given, raw=raw: raw(*given[:-1])
+        )
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("unsigned", [False, True])
 def test_the_layer_matches_each_routes_reference(machine, dtype, unsigned):

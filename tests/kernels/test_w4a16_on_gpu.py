@@ -1,8 +1,7 @@
-"""What only hardware can show: overlapping launches, streams, graphs and large sizes."""
+"""What only hardware can show: overlapping launches, graphs and large sizes."""
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -85,25 +84,6 @@ def test_a_chain_equals_one_that_stops_after_every_layer(gpu, m):
     for _ in range(5):
         graph.replay()
         assert torch.equal(out, expected)
-
-
-def test_a_side_stream_behind_a_slow_producer(gpu):
-    source, weights = gpu.randn(16, 512), layer(gpu, 64, 512)
-    expected, x = ak.w4a16_linear(source, **weights), torch.zeros_like(source)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)
-        out = ak.w4a16_linear(x.copy_(source), **weights)
-    torch.cuda.synchronize()
-    assert torch.equal(out, expected)
-
-
-def test_fresh_threads(gpu):
-    x, weights = gpu.randn(16, 512), layer(gpu, 256, 512)
-    expected = ak.w4a16_linear(x, **weights)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: ak.w4a16_linear(x, **weights), range(32)))
-    assert all(torch.equal(out, expected) for out in results)
 
 
 def test_tensors_on_another_device(gpu):

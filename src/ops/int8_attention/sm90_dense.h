@@ -12,6 +12,8 @@ class WgmmaDense {
   using Task = attend_int8::Task<Config>;
   using Products = WarpgroupProducts<Config, Task::kMasked>;
   static constexpr int kConsumers = Products::kConsumers;
+  // Two warpgroups with a long softmax would only wait for each other.
+  static constexpr bool kTakesTurns = !Task::kMasked && (kConsumers == 3 || Config::width == 256);
   using Shared = typename Products::Shared;
 
  public:
@@ -59,12 +61,14 @@ class WgmmaDense {
       AK_NO_UNROLL for (int block = 0; block < end; block += Config::key_blocks, ring.next()) {
         shared_.await_free(ring);
         shared_.fill(ring.stage, ring.stage, first.plus<Config::width>(block),
-                            ak::min(Config::key_blocks, blocks_of(args_.keys) - block));
+                     ak::min(Config::key_blocks, blocks_of(args_.keys) - block));
       }
     });
   }
 
   AK_DEVICE void consume(int member, int wave_query) {
+    const Turns<kTakesTurns ? kConsumers : 0> turns{member};
+    turns.begin();
     typename Products::Ring ring;
     for_each_task([&](const Task& task, int members, ak::Ring<2> turn) {
       auto& queries = shared_.queries[turn.stage];
@@ -76,13 +80,15 @@ class WgmmaDense {
         task.template sweep<Products::kOffset>(state, first_query, [&](int, auto weigh) {
           shared_.filled[ring.stage].wait(ring.parity);
           Products::attend(state, ak::shared_address(queries.codes[member]), shared_, {ring.stage},
-                           weigh);
+                           weigh, turns);
           ring.next();
         });
         task.store(state, first_query, queries.value_scales);
       } else {
         AK_NO_UNROLL for (int tile = task.tiles(); tile > 0; --tile, ring.next()) {
           shared_.filled[ring.stage].wait(ring.parity);
+          turns.take();
+          turns.pass();
           shared_.release(ring.stage);
         }
       }

@@ -12,6 +12,23 @@
 
 namespace ak::attention {
 
+// Warpgroups that take turns at the values' product cannot fall into step, and so all wait for the
+// same unit. Each must meet every tile. With no members there is no order.
+template <int Members>
+struct Turns {
+  int member = 0;
+
+  AK_DEVICE void begin() const {
+    if (member == Members - 1) pass();
+  }
+  AK_DEVICE void take() const {
+    if constexpr (Members > 0) sync_threads<2 * kWarpgroup>(1 + member);
+  }
+  AK_DEVICE void pass() const {
+    if constexpr (Members > 0) signal_threads<2 * kWarpgroup>(1 + (member + 1) % Members);
+  }
+};
+
 // Config gives width, query_blocks, key_blocks (in a tile) and stages. The copies take turns at
 // `Fills` barriers.
 template <class Config, bool Natural, int Fills = Config::stages>
@@ -67,7 +84,9 @@ struct WarpgroupProducts {
     }
 
     // Every thread reads the scales, so every thread arrives: racecheck follows no other order.
-    AK_DEVICE void release(uint32_t stage) { drained[stage].arrive(); }
+    AK_DEVICE void release(uint32_t stage) {
+      drained[stage].arrive();
+    }
   };
 
   // The waves of the first warpgroup produce, and hand most of their registers to the others.
@@ -90,9 +109,9 @@ struct WarpgroupProducts {
   }
 
   // A tile is one filled stage, or several. `weigh(scores, key_scales, weights)` is the softmax.
-  template <int Count>
+  template <int Count, class Order = Turns<0>>
   static AK_DEVICE void attend(State& state, SharedAddress queries, Shared& shared,
- const uint32_t (&stages)[Count], auto weigh) {
+                              const uint32_t (&stages)[Count], auto weigh, Order turns = {}) {
     constexpr int kTileBlocks = Count * kBlocks;
     float key_scales[kTileBlocks];
     AK_UNROLL for (int b = 0; b < kTileBlocks; ++b) {
@@ -103,7 +122,8 @@ struct WarpgroupProducts {
     score(scores, queries, shared.tiles, stages);
     Bytes16 weights[2][kTileBlocks];
     weigh(scores, key_scales, weights);
-    accumulate(state, weights, shared.tiles, stages, [&] {
+    accumulate(state, weights, shared.tiles, stages, turns, [&] {
+      turns.pass();
       AK_UNROLL for (uint32_t stage : stages)
         shared.release(stage);
     });
@@ -137,7 +157,8 @@ struct WarpgroupProducts {
   // 64 channels at a time. Where registers allow, one part is added while the next is multiplied.
   template <int Blocks>
   static AK_DEVICE void accumulate(State& state, const Bytes16 (&weights)[2][Blocks],
-                                  const Stage* tiles, const uint32_t* stages, auto release) {
+                                  const Stage* tiles, const uint32_t* stages, auto turns,
+                                  auto release) {
     constexpr int kParts = kWidth / 64, kInFlight = kParts == 2 ? 2 : 1;
     Bytes16 operands[2 * Blocks];
     AK_UNROLL for (int step = 0; step < 2 * Blocks; ++step) {
@@ -146,6 +167,7 @@ struct WarpgroupProducts {
       settle(operands[step].word);
     }
     int sums[kParts][32];
+    turns.take();
     const auto issue = [&](int part) {
       wgmma_begin();
       AK_UNROLL for (int step = 0; step < 2 * Blocks; ++step) {

@@ -24,12 +24,12 @@ struct Softmax {
   float carry;
 
   // Scores have `Offset` added, and a group's logits are its scores times its step. As floats with
-  // kIntegerBias added, they need no conversion: one multiply-add gives each exponent.
+  // kRounder added, they need no conversion: one multiply-add gives each exponent.
   template <int Offset, int Groups>
   AK_DEVICE void weigh(const int (&scores)[Groups][kGroup], const float (&steps)[Groups],
                        Bytes16 (&weights)[Groups]) {
     const auto biased = [](int score) {
-      return bit_cast<float>(score + (kIntegerBiasBits - Offset));
+      return bit_cast<float>(score + int(kRounderBits - Offset));
     };
     float best[Groups], tops[Groups], top;
     AK_UNROLL for (int g = 0; g < Groups; ++g) {
@@ -37,7 +37,7 @@ struct Softmax {
       AK_UNROLL for (int i = 1; i < kGroup; ++i)
         score = max(score, scores[g][i]);
       best[g] = biased(score + 1);
-      tops[g] = (best[g] - (kIntegerBias + 1)) * steps[g];
+      tops[g] = (best[g] - (kRounder + 1)) * steps[g];
       top = g ? max_or_nan(top, tops[g]) : tops[g];
     }
     move_unit(top);
@@ -162,7 +162,7 @@ struct QueryState {
                              float (&logits)[kGroup]) const {
     const float step = scales[row] * key_scale;
     AK_UNROLL for (int i = 0; i < kGroup; ++i)
-      logits[i] = (Offset ? bit_cast<float>(scores[i]) - kIntegerBias : float(scores[i])) * step;
+      logits[i] = (Offset ? bit_cast<float>(scores[i]) - kRounder : float(scores[i])) * step;
   }
 
   AK_DEVICE void add(int row, int run, int i, int product) {

@@ -17,7 +17,7 @@ class WaveProducts {
 
  public:
   using State = QueryState<kWidth, Config::wave_queries, kBlocks, Natural>;
-  static constexpr int kOffset = kIntegerBiasBits;
+  static constexpr int kOffset = kRounderBits;
   using Shared = int8_t[Config::query_blocks + 2 * kBlocks][kBytes];
 
   AK_DEVICE explicit WaveProducts(Shared& shared) : first_(first_shared_address(&shared)) {}

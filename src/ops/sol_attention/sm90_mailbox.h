@@ -23,7 +23,9 @@ struct Place {
   static_assert(Stages <= 16 && Stages + kWave <= kFills);
   uint32_t stage = 0, count = 0;
 
-  AK_DEVICE Place plus(uint32_t blocks) const { return {(stage + blocks) % Stages, count + blocks}; }
+  AK_DEVICE Place plus(uint32_t blocks) const {
+    return {(stage + blocks) % Stages, count + blocks};
+  }
   AK_DEVICE uint32_t fill() const { return count % kFills; }
   AK_DEVICE uint32_t parity() const { return count / kFills % 2; }
   AK_DEVICE uint32_t stamp() const { return stage << 7 | count % (2 * kFills); }
@@ -69,7 +71,9 @@ class Mailbox {
     const uint32_t seconds = ballot(linked && count_bits((own & below) >> chain_start) % 2);
 
     const uint32_t firsts = own & ~seconds, above = own & ~below & ~self, next = above & -above;
-    const auto stamp = [&](uint32_t bit) { return first.plus(count_bits(staged & bit - 1)).stamp(); };
+    const auto stamp = [&](uint32_t bit) {
+      return first.plus(count_bits(staged & bit - 1)).stamp();
+    };
     uint32_t bits = careful & self   ? Letter::kCareful | first_block + lane << Letter::kSecond
                     : seconds & next ? Letter::kTwo | stamp(next) << Letter::kSecond
                                      : Letter::kOne;

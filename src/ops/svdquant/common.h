@@ -24,7 +24,7 @@ template <int Lowest, int Highest>
 AK_DEVICE PowerOfTwo excess_of(float magnitude) {
   const int exponent = int(ak::bit_cast<uint32_t>(magnitude) >> 23 & 0xff) - 127;
   const int excess = ak::max(exponent - ak::min(ak::max(exponent, Lowest), Highest), -126);
-  return {ak::bit_cast<float>(127 + excess << 23), ak::bit_cast<float>(127 - excess << 23)};
+  return {ak::bit_cast<float>((127 + excess) << 23), ak::bit_cast<float>((127 - excess) << 23)};
 }
 
 // An integer sum that starts from kRounder's bits is the float kRounder + sum. A scale of a 16-bit

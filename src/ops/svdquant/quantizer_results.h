@@ -10,8 +10,8 @@ namespace kernels::svdquant_quantize {
 using svdquant::kGroup;
 
 // `Lanes` neighbouring lanes share a row's group. `read(run)` gives a lane's packed elements, and
-// `multipliers` are those of its part. All lanes of the wave take part. With `Keeps` the values stay
-// in registers between finding the scale and rounding; otherwise they are read twice.
+// `multipliers` are those of its part. All lanes of the wave take part. With `Keeps` the values
+// stay in registers between finding the scale and rounding; otherwise they are read twice.
 template <ak::Dtype T, int Lanes, bool Keeps>
 AK_DEVICE void quantize_group(const Args& args, int row, int group, const float* multipliers,
                               auto read) {

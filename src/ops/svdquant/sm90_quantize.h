@@ -66,7 +66,9 @@ class WgmmaQuantizer {
  private:
   // TMA fills rows past the end slowly, so the last tiles move up. The rows that they then share
   // with the tile before stand in for the padding.
-  AK_DEVICE int first_read() const { return ak::min(first_row_, ak::max(args_.rows - kRows, 0)); }
+  AK_DEVICE int first_read() const {
+    return ak::min(first_row_, ak::max(args_.rows - kRows, 0));
+  }
   AK_DEVICE int row_at(uint32_t place) const { return first_row_ + (first_read() + place) % kRows; }
 
   AK_DEVICE int first_group(uint32_t block) const { return args_.k / kGroup * block / split_; }
@@ -138,9 +140,9 @@ class WgmmaQuantizer {
         }
         ak::sync_wave();
         const uint32_t place = ak::thread_x() / 2;
-        quantize_group<T, 2, (kRanks < 256)>(args_, row_at(place), group, multipliers + lane % 2 * 32, [&](int run) {
-          return ak::load_shared(x.at(place, lane % 2 * 4 + run));
-        });
+        quantize_group<T, 2, (kRanks < 256)>(
+            args_, row_at(place), group, multipliers + lane % 2 * 32,
+            [&](int run) { return ak::load_shared(x.at(place, lane % 2 * 4 + run)); });
         ak::sync_wave();
       }
       ak::wgmma_wait<0>();
@@ -151,14 +153,15 @@ class WgmmaQuantizer {
     ak::sync_threads<kConsumers>(1);
     AK_UNROLL for (int i = 0; i < kRanks / 2; i += 2) {
       float* row = shared_.parts[16 * wave + lane / 4 + i / 2 % 2 * 8];
-      ak::store(row + i / 4 * 8 + lane % 4 * 2, ak::Words<2>{uint32_t(sums[i]), uint32_t(sums[i + 1])});
+      ak::store(row + i / 4 * 8 + lane % 4 * 2,
+                ak::Words<2>{uint32_t(sums[i]), uint32_t(sums[i + 1])});
     }
   }
 
   AK_DEVICE void write_low_rank() const {
     constexpr uint32_t kRuns = kRanks / ak::kRun;
     AK_NO_UNROLL for (uint32_t i = ak::cluster_rank() * Config::threads + ak::thread_x();
-                      i < kRows * kRuns; i += split_ * Config::threads) {
+                    i < kRows * kRuns; i += split_ * Config::threads) {
       const uint32_t place = i / kRuns, within = i % kRuns * ak::kRun;
       const ak::SharedAddress own = ak::shared_address(&shared_.parts[place][within]);
       write_low_rank_run(args_, row_at(place), first_rank_ + within, [&](float* total) {

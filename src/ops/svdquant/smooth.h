@@ -24,8 +24,7 @@ AK_DEVICE void multiply_slice(const Args& args, uint32_t index) {
   slice.lora_act = args.lora_parts + int64_t(part) * args.rows * args.rank;
   if (tile + ak::thread_x() == 0)
     ak::prefetch_bytes(slice.lora_down, 2 * ak::min(slice.k, 4096) * args.rank);
-  svdquant_quantize::Quantizer<Config, false, kRanks>(slice, tile / rank_tiles,
-                                                            tile % rank_tiles)
+  svdquant_quantize::Quantizer<Config, false, kRanks>(slice, tile / rank_tiles, tile % rank_tiles)
       .run();
 }
 

@@ -6,7 +6,11 @@ from archkiln.checks.machine import Machine
 
 def svdquant_quantize(machine: Machine, schedule: str, dtype: torch.dtype) -> None:
     cases = [(1, 64, 1, 1), (33, 576, 32, 256), (9, 192, 0, 4), (31, 320, 72, 1), (5, 128, 290, 1)]
-    cases += [(200, 1344, 128, 1), (133, 704, 48, 256), (70, 1088, 520, 1)] if machine.device == "cuda" else []
+    cases += (
+        [(200, 1344, 128, 1), (133, 704, 48, 256), (70, 1088, 520, 1)]
+        if machine.device == "cuda"
+        else []
+    )
     for index, (m, k, rank, pad_size) in enumerate(cases):
         layer, x = checks.weights(machine, 1, k, rank, dtype), machine.randn(m, k, dtype=dtype)
         checks.check_quantizer(x, layer["smooth"], layer["lora_down"], pad_size)
