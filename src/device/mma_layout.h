@@ -42,14 +42,18 @@ struct DotLayout {
 };
 
 #if AK_HAS_MMA_SYNC
-AK_DEVICE Bytes16 load_matrices(SharedAddress row) {
-  Bytes16 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
-               : "r"(row)
-               : "memory");
-  return m;
-}
+#define AK_DEFINE_LOAD_MATRICES(NAME, OPTION)                                                 \
+  AK_DEVICE Bytes16 NAME(SharedAddress row) {                                                 \
+    Bytes16 m;                                                                                \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" OPTION ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])         \
+                 : "r"(row)                                                                   \
+                 : "memory");                                                                 \
+    return m;                                                                                 \
+  }
+AK_DEFINE_LOAD_MATRICES(load_matrices, "")
+AK_DEFINE_LOAD_MATRICES(load_transposed_matrices, ".trans")
+#undef AK_DEFINE_LOAD_MATRICES
 
 // Four m16n8 side by side. Each gives a lane two columns of rows lane / 4 and lane / 4 + 8.
 struct MmaSyncLayout {
@@ -73,6 +77,14 @@ struct MmaSyncLayout {
     const uint32_t lane = lane_index(), row = lane % 8 + lane / 16 * 8;
     return {load_matrices(tile.at(row, piece + lane / 8 % 2)),
             load_matrices(tile.from_row(16).at(row, piece + lane / 8 % 2))};
+  }
+
+  // From 16 rows of 16-bit elements with the channels innermost. These are not permuted, so sum i
+  // is that of channel 8 (i / 2) + 2 (lane % 4) + i % 2.
+  static AK_DEVICE Channels load_transposed(auto tile, int piece) {
+    const uint32_t row = lane_index() % 16, own = piece + lane_index() / 16;
+    return {load_transposed_matrices(tile.at(row, own)),
+            load_transposed_matrices(tile.at(row, own + 2))};
   }
 };
 

@@ -52,9 +52,7 @@ class FlatLoader {
     AK_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const void* piece = advance(advance(source, 16 * thread_x()), pass * kPassBytes);
 #if AK_HAS_CP_ASYNC
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place(destination, pass)),
-                   "l"(piece)
-                   : "memory");
+      fetch_piece(place(destination, pass), piece);
 #else
       held_[pass] = load<Bytes16>(piece);
 #endif

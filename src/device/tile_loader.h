@@ -9,6 +9,10 @@ namespace ak {
 
 #if AK_HAS_CP_ASYNC
 constexpr bool kAsyncCopy = true;
+AK_DEVICE void fetch_piece(SharedAddress destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
 AK_DEVICE void end_fetch_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int StillPending>
 AK_DEVICE void await_fetch_groups() {

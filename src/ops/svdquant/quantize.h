@@ -7,13 +7,13 @@
 
 #include "device/float_mma.h"
 #include "device/prefetch.h"
-#include "quantizer_results.h"
+#include "quantizer_steps.h"
 
 namespace kernels::svdquant_quantize {
 
 constexpr int kRows = 32, kRanks = 32;
 
-template <class Config, bool Quantizes = true, int BlockRanks = Config::waves * kRanks>
+template <class Config, bool Quantizes, int BlockRanks>
 class Quantizer {
   static constexpr ak::Dtype T = Config::dtype;
   using Mma = ak::FloatMma<T>;
@@ -235,7 +235,7 @@ class Quantizer {
 
 template <class Config>
 AK_DEVICE void quantize(const Args& args) {
-  Quantizer<Config>(args, ak::block_x(), ak::block_y()).run();
+  Quantizer<Config, true, Config::ranks>(args, ak::block_x(), ak::block_y()).run();
 }
 
 }  // namespace kernels::svdquant_quantize

@@ -8,8 +8,7 @@
 #include "device/sm90_send.h"
 #include "device/sm90_tma.h"
 #include "device/sm90_wgmma_transposed.h"
-#include "device/swizzled_tile.h"
-#include "quantizer_results.h"
+#include "quantizer_steps.h"
 
 namespace kernels::svdquant_quantize {
 
@@ -73,20 +72,10 @@ class WgmmaQuantizer {
 
   AK_DEVICE int first_group(uint32_t block) const { return args_.k / kGroup * block / split_; }
 
-  // Calls body(group, multiplies, quantizes, ring). With lora_x, each of the two has its own stage.
-  // The blocks of a row's rank tiles take turns at quantizing.
   AK_DEVICE void for_each_stage(auto body) const {
-    const int end = first_group(ak::cluster_rank() + 1);
-    int group = first_group(ak::cluster_rank()), own = args_.codes ? group + ak::block_y() : end;
-    bool multiplies = args_.rank > 0;
-    AK_NO_UNROLL for (ak::Ring<kStages> ring; group < end; ring.next()) {
-      const bool stays = group == own && multiplies && args_.lora_x;
-      const bool quantizes = group == own && !stays;
-      body(group, multiplies, quantizes, ring);
-      multiplies = args_.rank > 0 && !stays;
-      own += quantizes ? ak::grid_size(1) : 0;
-      group += !stays;
-    }
+    GroupWalk walk(args_, first_group(ak::cluster_rank()), first_group(ak::cluster_rank() + 1));
+    AK_NO_UNROLL for (ak::Ring<kStages> ring; !walk.done(); walk.next(), ring.next())
+      body(walk.group, walk.multiplies, walk.quantizes(), ring);
   }
 
   AK_DEVICE void prefetch(const auto& maps) const {
@@ -132,18 +121,10 @@ class WgmmaQuantizer {
         ak::wgmma_commit();
       }
       if (quantizes) {
-        float* multipliers = shared_.multipliers[wave];
-        ak::sync_wave();
-        AK_UNROLL for (int half = 0; half < 2; ++half) {
-          multipliers[2 * lane + half] =
-              svdquant::smoothing_multiplier(ak::widen<T>(shared_.factors[ring.stage][lane], half));
-        }
-        ak::sync_wave();
         const uint32_t place = ak::thread_x() / 2;
-        quantize_group<T, 2, (kRanks < 256)>(
-            args_, row_at(place), group, multipliers + lane % 2 * 32,
-            [&](int run) { return ak::load_shared(x.at(place, lane % 2 * 4 + run)); });
-        ak::sync_wave();
+        quantize_staged_row<T, (kRanks < 256)>(args_, x, place, row_at(place), group,
+                                               shared_.factors[ring.stage][lane],
+                                               shared_.multipliers[wave]);
       }
       ak::wgmma_wait<0>();
       shared_.drained[ring.stage].arrive();

@@ -1,8 +1,9 @@
-// What both quantizers write: a group's codes and scale, and a run of LoRA-down.
+// The steps that the quantizers share.
 #pragma once
 
 #include "args/svdquant_quantize.h"
 #include "common.h"
+#include "device/swizzled_tile.h"
 #include "device/wave.h"
 
 namespace kernels::svdquant_quantize {
@@ -65,6 +66,51 @@ AK_DEVICE void quantize_group(const Args& args, int row, int group, const float*
   const int64_t index = int64_t(row) * (args.k / kGroup) + group;
   ak::store(args.codes + index * (kGroup / 2) + part * sizeof(packed), packed);
 }
+
+// Two lanes quantize the 16-bit row at a `place` of a staged group. `factors` is the lane's two of
+// the smoothing vector, and `multipliers` is the wave's own room for 64 floats.
+template <ak::Dtype T, bool Keeps>
+AK_DEVICE void quantize_staged_row(const Args& args, ak::SwizzledTile<128> x, uint32_t place,
+                                   int row, int group, uint32_t factors, float* multipliers) {
+  const uint32_t lane = ak::lane_index(), first_run = lane % 2 * 4;
+  ak::sync_wave();
+  AK_UNROLL for (int half = 0; half < 2; ++half)
+    multipliers[2 * lane + half] = svdquant::smoothing_multiplier(ak::widen<T>(factors, half));
+  ak::sync_wave();
+  quantize_group<T, 2, Keeps>(args, row, group, multipliers + first_run * ak::kRun, [&](int run) {
+    return ak::load_shared(x.at(place, first_run + run));
+  });
+  ak::sync_wave();
+}
+
+// Steps through what a block stages. A group is multiplied and quantized from one stage, or with
+// lora_x from two. The blocks of a row's rank tiles take turns at quantizing.
+class GroupWalk {
+ public:
+  int group, own;  // `own` is the next group to quantize
+  bool multiplies;
+
+  AK_DEVICE GroupWalk(const Args& args, int first, int end)
+      : group(first),
+        own(args.codes ? first + ak::block_y() : end),
+        multiplies(args.rank > 0),
+        args_(args),
+        end_(end) {}
+
+  AK_DEVICE bool done() const { return group >= end_; }
+  AK_DEVICE bool quantizes() const { return group == own && !(multiplies && args_.lora_x); }
+
+  AK_DEVICE void next() {
+    const bool stays = group == own && !quantizes();
+    own += quantizes() ? ak::grid_size(1) : 0;
+    multiplies = args_.rank > 0 && !stays;
+    group += !stays;
+  }
+
+ private:
+  const Args& args_;
+  const int end_;
+};
 
 // `add_up(total)` adds the parts of a row's eight ranks, in a fixed order. Padding rows are zeros.
 AK_DEVICE void write_low_rank_run(const Args& args, int row, int rank, auto add_up) {
