@@ -24,7 +24,7 @@ def is_faster(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
     batch, heads, queries, head_dim = q.shape
     if min(queries, k.shape[2]) < SHORTEST or batch * heads * queries < _FEWEST_ROWS:
         return False
-    return head_dim <= 128 if mask is None else head_dim == 128
+    return head_dim == 128 or (mask is None and (head_dim < 128 or head_dim == 256))
 
 
 def check_min_tokens(function: str, min_tokens: int | None) -> None:

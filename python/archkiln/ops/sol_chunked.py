@@ -15,7 +15,7 @@ from archkiln.ops.attention_operands import half_type
 from archkiln.ops.placement import GPU, off_gpu
 from archkiln.ops.registry import torch_op
 from archkiln.ops.sol_pipeline import Pipeline, Prepared, even_parts, viewed
-from archkiln.ops.tensors import check_vector, float_code, mismatch, packed
+from archkiln.ops.tensors import FLOAT_CODES, check_vector, float_code, mismatch, packed
 from archkiln.reference import sol as reference
 from archkiln.reference.attention import BLOCK
 
@@ -161,7 +161,7 @@ def _chunked(
         part = (slice(None), slice(None), heads)
         some = out if heads.stop - heads.start == h else out[part]
         pipeline.attend(kept, some, None, None if gate is None else gate[part], heads.start)
-    return out.to(source.dtype), kmean, vscale
+    return out if out.dtype is source.dtype else out.to(source.dtype), kmean, vscale
 
 
 torch_op(_OP, _fake)(_chunked)
@@ -192,8 +192,8 @@ def _checked_source(
         raise mismatch(_OP, "h", "at least 1", h)
     if not eps >= 0:
         raise mismatch(_OP, "rope_eps", "at least 0", eps)
-    vectors = [packed(weight.flatten(), torch.float32) for weight in weights]
-    rope = packed(rope.reshape(t, pairs, 2, 2), torch.float32)
+    dtype = weights[0].dtype if weights[0].dtype is weights[1].dtype else torch.float32
+    vectors, rope = [packed(weight, dtype) for weight in weights], packed(rope, torch.float32)
     return _Source(chunks, (t, h, head_dim), vectors, eps, rope, split_half)
 
 
@@ -202,7 +202,8 @@ def _produce(
 ) -> tuple[Prepared, Tensor, Tensor]:
     (_, heads, head_dim), sizes = source.shape, pipeline.sizes
     kept, (q_norm, k_norm) = pipeline.allocate(heads), source.norm_weights
-    roping = programs.Roping(source.eps, 2 * source.rope.shape[1], source.split_half)
+    rope_width, norm_dtype = 2 * source.rope.shape[-3], FLOAT_CODES[q_norm.dtype]
+    roping = programs.Roping(source.eps, rope_width, source.split_half, norm_dtype)
 
     def prepare(measuring: bool, first_block: int, chunk: Tensor) -> None:
         chunk, view = viewed(chunk)
@@ -241,8 +242,9 @@ def _on_cpu(
     parts: list[Tensor] = []
     source.visit(lambda first, chunk: parts.append(chunk[0].clone()))
     *q_and_k, v = torch.cat(parts).chunk(3, 1)
+    rope = source.rope.view(len(v), -1, 2, 2)
     q, k = (
-        reference.norm_and_rope(x, weight, source.eps, source.rope, source.split_half)
+        reference.norm_and_rope(x, weight.flatten(), source.eps, rope, source.split_half)
         for x, weight in zip(q_and_k, source.norm_weights, strict=True)
     )
     statistics = reference.next_statistics(k, v, block_len)

@@ -64,6 +64,7 @@ class Roping(NamedTuple):
     norm_eps: float
     rope_width: int
     split_half: bool
+    norm_dtype: int
 
 
 class Part(NamedTuple):

@@ -36,9 +36,14 @@ struct RowGroup {
     AK_DEVICE explicit Terms(const float* vector, float absent = 0) {
       AK_UNROLL for (int i = 0; i < kCount; ++i)
         runs[i / kRun][i % kRun] = absent;
-      if (!vector) return;
+      if (vector) read<Dtype::float32>(vector);
+    }
+
+    template <Dtype T>
+    AK_DEVICE void read(const void* vector) {
+      const auto* all = static_cast<const PackedRun<T>*>(vector);
       AK_UNROLL for (int run = 0; run < kRuns; ++run)
-        unpack<Dtype::float32>(load<PackedRun<Dtype::float32>>(vector + channel(run)), runs[run]);
+        unpack<T>(load<PackedRun<T>>(all + channel(run) / kRun), runs[run]);
     }
   };
 

@@ -63,21 +63,24 @@ struct BlockRows {
 };
 
 template <int Width>
-AK_DEVICE void normalize(RowGroup<Width>& group, const float* weight, float epsilon, int live) {
+AK_DEVICE void normalize(RowGroup<Width>& group, const Args& args, int live) {
   float factors[2] = {};
   group.for_each_run([&](int row, int run) {
     AK_UNROLL for (const float value : group.values[row][run])
       factors[row] = ak::fma(value, value, factors[row]);
   });
   AK_UNROLL for (int row = 0; row < 2; ++row) {
-    const float mean_square = ak::fma(ak::sum_lanes<4>(factors[row]), 1.0f / Width, epsilon);
+    const float mean_square = ak::fma(ak::sum_lanes<4>(factors[row]), 1.0f / Width, args.norm_eps);
     factors[row] = group.token(row) < live ? ak::rsqrt(mean_square) : 0.0f;
   }
   group.for_each_run([&](int row, int run) {
     AK_UNROLL for (float& value : group.values[row][run])
       value *= factors[row];
   });
-  group.multiply(typename RowGroup<Width>::Terms(weight));
+  typename RowGroup<Width>::Terms weight(nullptr);
+  ak::with_dtype(args.norm_dtype,
+                 [&](auto type) { weight.template read<type.value>(args.norm_weight); });
+  group.multiply(weight);
 }
 
 template <class Config>
@@ -98,7 +101,7 @@ AK_DEVICE void prepare(const Args& args) {
   group.template load_rows<true>(rows, args.dtype, own_block * kBlock + first,
                                  own_block * kBlock + live);
   if constexpr (Config::roped) {
-    normalize(group, args.norm_weight, args.norm_eps, live - first);
+    normalize(group, args, live - first);
     shared.write(group);
     ak::sync_wave();
     shared.apply_rope(args, block * kBlock, live);

@@ -7,7 +7,10 @@ from archkiln.checks.sol import check_chunked, check_sol, projection, video
 def sol_prepare(machine: Machine, schedule: str, head_dim: int, roped: int) -> None:
     if roped:
         qkv, described = projection(machine, 73, 1, head_dim, 3 * head_dim // 8, torch.float16)
-        check_chunked(qkv, described, 64, split_half=head_dim == 128)
+        *sizes, (q_norm, k_norm) = described
+        # Weights of two types meet in fp32.
+        for norms in ([q_norm, k_norm], [q_norm.half(), k_norm.half()], [q_norm.half(), k_norm]):
+            check_chunked(qkv, (*sizes, norms), 64, split_half=head_dim == 128)
     else:
         check_sol(*video(machine, 73, head_dim=head_dim))
 
