@@ -290,6 +290,18 @@ def test_real_sizes_are_right_and_repeatable_in_a_chain(gpu, m, route):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rank", [16, 60, 128, 264])
+@pytest.mark.parametrize(("m", "k"), [(1, 15360), (2900, 4160), (6889, 8960), (17000, 4096)])
+def test_the_quantizer_at_real_sizes_is_right_and_repeatable(gpu, m, k, rank):
+    """The rows decide how many blocks share K."""
+    x, tensors = gpu.randn(m, k), weights(gpu, 8, k, rank)
+    arguments = (x, tensors["smooth"], tensors["lora_down"], 256, False, -x if rank == 60 else None)
+    first = check_quantizer(*arguments)
+    for _ in range(10):
+        assert all(map(torch.equal, ak.quantize_svdquant_w4a4(*arguments), first))
+
+
+@pytest.mark.gpu
 def test_outputs_past_2_to_the_31(gpu):
     x, tensors = gpu.randn(65537, 64), weights(gpu, 32776, 64, 16)
     for route in routes(gpu):
