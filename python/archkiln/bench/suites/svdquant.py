@@ -1,4 +1,4 @@
-"""SVDQuant at rank 32: the layer, the two exact ops together, and the quantizer alone."""
+"""SVDQuant: the layer, the two exact ops together, and the quantizer alone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,12 +29,12 @@ _SHAPES = [(4096, 4096, 4096), (4096, 4096, 12288), (4096, 12288, 4096), (8192, 
 Made = tuple[dict[str, Call], Callable[[Any], float]]
 
 
-def _inputs(m: int, k: int, n: int, dtype: torch.dtype, device: str = "cuda") -> tuple[Tensor, ...]:
+def _inputs(m: int, k: int, n: int, dtype: torch.dtype, rank: int = _RANK) -> tuple[Tensor, ...]:
     """x, then from_packed's arguments."""
-    normal = partial(torch.randn, dtype=dtype, device=device)
+    normal = partial(torch.randn, dtype=dtype, device="cuda")
     wgt, wscales = reference.quantize_groups(normal(n, k) * k**-0.5, dtype)
-    smooth = torch.rand(k, dtype=dtype, device=device) + 0.5
-    down, up = normal(k, _RANK) * k**-0.5, normal(n, _RANK) * _RANK**-0.5
+    smooth = torch.rand(k, dtype=dtype, device="cuda") + 0.5
+    down, up = normal(k, rank) * k**-0.5, normal(n, rank) * rank**-0.5
     return normal(m, k), wgt, wscales, smooth, down, up, normal(n)
 
 
@@ -80,9 +80,9 @@ def exact_case(m: int, k: int, n: int, dtype: torch.dtype) -> Case:
     return Case(make, 0.03, m * k * dtype.itemsize + n * k // 2, 2 * m * k * n / 1e6)
 
 
-def quantize_case(m: int, k: int, dtype: torch.dtype) -> Case:
+def quantize_case(m: int, k: int, dtype: torch.dtype, rank: int = _RANK) -> Case:
     def make() -> Made:
-        x, _, _, smooth, down, _, _ = _inputs(m, k, 1, dtype)
+        x, _, _, smooth, down, _, _ = _inputs(m, k, 1, dtype, rank)
 
         def error(result: tuple[Tensor, Tensor, Tensor]) -> float:
             codes, scales, lora_act = (
@@ -138,6 +138,17 @@ SUITES = {
         "MxK",
         list(dict.fromkeys(shape[:2] for shape in _SHAPES)),
         measured(quantize_case),
+        "TB/s",
+    ),
+    "svdquant-ranks": Suite(
+        "SVDQuant's quantizer with LoRA-down, by rank",
+        "MxKxR",
+        [
+            (m, k, rank)
+            for m, k in ((1, 6144), (2200, 8960), (4608, 3072), (6889, 8960))
+            for rank in (32, 64, 128, 256, 1024)
+        ],
+        measured(lambda m, k, rank, dtype: quantize_case(m, k, dtype, rank)),
         "TB/s",
     ),
 }
