@@ -1,4 +1,4 @@
-"""What only hardware can show of attention: real lengths, 64-bit offsets, streams and graphs."""
+"""What only hardware can show of attention: real lengths, 64-bit offsets and graphs."""
 
 import pytest
 import torch

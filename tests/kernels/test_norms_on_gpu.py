@@ -1,4 +1,4 @@
-"""What only a GPU can show of RoPE and adaLN: sizes past 32 bits, streams and graphs."""
+"""What only a GPU can show of RoPE and adaLN: sizes past 32 bits, and graphs."""
 
 import pytest
 import torch
