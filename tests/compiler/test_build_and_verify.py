@@ -104,6 +104,12 @@ def test_a_sound_wheel_passes_with_its_figures(builds, capsys):
         assert row["shared_bytes"] == 0
 
 
+def test_a_slow_compile_is_shown_and_fails_nothing(images, capsys):
+    images.with_name("compile_seconds.json").write_text('{"triple_wide_float32": {"sm90": 9000}}')
+    status, report, _ = run_json(capsys, "verify", images)
+    assert (status, max(row["slowest_unit_seconds"] for row in report["rows"])) == (0, 9000)
+
+
 USE_BESIDE_ARCHKILN = """
 import sys, torch, archkiln as ak, toy.launch
 x, out = torch.arange(100.0), torch.zeros(100)
@@ -171,7 +177,6 @@ def wide(manifest):
             lambda m, t: wide(m)["builds"][t["name"]].update(shared_bytes=10**6),
             "shared_bytes, over",
         ),
-        (lambda m, t: m.update(unit_seconds=0), "over the budget of 0 s"),
     ],
 )
 def test_a_binary_that_disagrees_with_its_plan_is_caught(images, capsys, target, change, expected):

@@ -34,7 +34,7 @@ CALL = "\n[calls.twice]\ndoc = ''\nsteps = [{{ {} }}]\n[kernels.triple]"
         (MATRIX, '["cu12"]', '["cu12", "cu13"]', "wheels.cu12.lines", "one for each backend"),
         (MATRIX, '["cu12"]', '["cu12"], labelled = false', "wheels.default", "only one wheel"),
         (MATRIX, "cu12 = {", '"../x" = {', 'wheels."../x"', "cannot label"),
-        (MATRIX, "[budgets]", "[budgets", "not valid TOML", "line"),
+        (MATRIX, "[features]", "[features", "not valid TOML", "line"),
         (OP, "template =", "templates =", "kernels.triple.templates", "mean 'template'"),
         (OP, '["dtype"]', '["count"]', "kernels.triple.template", "Known: dtype"),
         (OP, '"size"', '"sise"', "args.count.type", "mean 'size'"),

@@ -92,7 +92,7 @@ def test_two_builds_give_identical_images(released, copy):
 
 def test_a_wheel_over_its_budget_fails_with_bytes_by_op_and_target(released, copy):
     edit(
-        copy / "arch_matrix.toml", '["cu12"], max_bytes = 10_000_000', '["cu12"], max_bytes = 9999'
+        copy / "arch_matrix.toml", '["cu12"], max_bytes = 20_000_000', '["cu12"], max_bytes = 9999'
     )
     error = archkiln("release", "cu12", cwd=copy)["error"]
     assert "over the cu12 wheel's budget of 9999" in error

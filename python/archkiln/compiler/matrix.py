@@ -14,6 +14,7 @@ from archkiln.names import split_list, suggest, target_name
 MATRIX_FILE = "arch_matrix.toml"
 ARCH_PATTERNS = {"cuda": (r"sm_\d{2,3}[af]?", "sm_90a"), "hip": (r"gfx[0-9a-f]{3,4}", "gfx1100")}
 MAX_TARGETS = 64  # the dispatch holds a set of targets in one word
+_UNIT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,10 @@ def load_matrix(path: Path) -> Matrix:
 
     if host := target_name(root.get("cross_run_host", str, "")):
         root.choice("cross_run_host", host, "target", targets)
-    budgets = root.table("budgets", required=True)
+    budgets = root.table("budgets")
     budgets.allow("unit_seconds")
-    seconds, release = budgets.positive("unit_seconds"), read_wheel_matrix(root, toolchains)
+    seconds = budgets.positive("unit_seconds") if budgets.items else _UNIT_SECONDS
+    release = read_wheel_matrix(root, toolchains)
     matrix = Matrix(path, features, toolchains, targets, host, seconds, release)
     for line in release.lines.values():
         if not matrix.targets_of(line):

@@ -119,14 +119,12 @@ def _check_target(
             continue
         row.registers = max(row.registers, kernel.registers)
         row.shared_bytes = max(row.shared_bytes, kernel.static_shared_bytes + build["shared_bytes"])
-        faults = kernel_faults(kernel, build, target["limits"], manifest.data["unit_seconds"])
+        faults = kernel_faults(kernel, build, target["limits"])
         row.problems += [f"{name} {fault}" for fault in faults]
     return row
 
 
-def kernel_faults(
-    kernel: KernelCode, build: dict[str, Any], limits: dict[str, int], unit_seconds: int
-) -> list[str]:
+def kernel_faults(kernel: KernelCode, build: dict[str, Any], limits: dict[str, int]) -> list[str]:
     faults = []
     # An instruction is named by its start; `|` separates the names it has on different chips.
     if not any(
@@ -149,8 +147,4 @@ def kernel_faults(
         for key, n in used.items()
         if n > limits[key]
     ]
-    if build["seconds"] > unit_seconds:
-        faults.append(
-            f"took {build['seconds']:.0f} s to compile, over the budget of {unit_seconds} s"
-        )
     return faults

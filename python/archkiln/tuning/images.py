@@ -69,31 +69,32 @@ class ImageCache:
             raise BuildError(f"{instance.name} is not in {self._folder}, and {cause}")
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            image = self._compile(instance, self._compiler, Path(scratch))
+            try:
+                image = self._compile(instance, self._compiler, Path(scratch))
+            except subprocess.TimeoutExpired as slow:
+                # Not kept, since the machine may only have been busy.
+                return Image(str(self._compiler), f"takes over {slow.timeout:g} s to compile", b"")
             record = json.dumps({"compiler": image.compiler, "problem": image.problem})
             (whole := Path(scratch, "entry")).write_bytes(record.encode() + b"\n" + image.code)
             whole.replace(path)
         return image
 
     def _compile(self, instance: Instance, compiler: Compiler, scratch: Path) -> Image:
-        target, seconds = self._target, self._matrix.unit_seconds
+        target = self._target
         (scratch / "args").mkdir()
         (scratch / f"args/{instance.kernel.name}.h").write_text(args_header(instance.kernel))
         (scratch / "unit.cu").write_text(unit_source(instance))
         folders = [scratch, self._include, instance.schedule.header.parent.resolve()]
         command = compile_command(self._matrix, instance, target, compiler, Path("unit.o"))
-        try:
-            done = subprocess.run(
-                [*command, "unit.cu"],
-                cwd=scratch,
-                env=os.environ | {"CPATH": os.pathsep.join(map(str, folders))},
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_PATIENCE * seconds,
-            )
-        except subprocess.TimeoutExpired:
-            return Image(str(compiler), f"takes over {_PATIENCE * seconds} s to compile", b"")
+        done = subprocess.run(
+            [*command, "unit.cu"],
+            cwd=scratch,
+            env=os.environ | {"CPATH": os.pathsep.join(map(str, folders))},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE * self._matrix.unit_seconds,
+        )
         # A compiler that was interrupted or killed has said nothing that is worth keeping.
         if done.returncode != 0:
             said = done.stderr + done.stdout
@@ -107,8 +108,7 @@ class ImageCache:
             run_tool(*link_command(target, compiler, scratch / "unit.bin", scratch / "unit.o"))
         code = (scratch / ("unit.bin" if target.backend == "hip" else "unit.o")).read_bytes()
         kernel = read_kernels(target.backend, code)[instance.name]
-        build = vars(instance.builds[target.name]) | {"seconds": 0}
-        if faults := kernel_faults(kernel, build, vars(target.limits), seconds):
+        if faults := kernel_faults(kernel, vars(instance.builds[target.name]), vars(target.limits)):
             return Image(str(compiler), faults[0], b"")
         image = write_bundle({target.arch: code}) if target.backend == "hip" else code
         return Image(str(compiler), "", image)

@@ -13,7 +13,6 @@ def planned_manifest(plan: Plan, left_out: dict[str, str], cross_run: bool) -> d
     return {
         "format": MANIFEST_FORMAT,
         "cross_run": cross_run,
-        "unit_seconds": plan.matrix.unit_seconds,
         "features": plan.matrix.features,
         "targets": [asdict(target) for target in plan.targets],
         "left_out": left_out,
