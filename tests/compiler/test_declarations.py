@@ -124,6 +124,14 @@ def test_an_op_in_parts(project, capsys):
         assert "Known: kernel.toml." in error
 
 
+def test_a_bad_folder_name_is_blamed_on_op_toml(project, capsys):
+    folder = (project / OP).parent.rename(project / "src/ops/Triple")
+    (folder / "op.toml").rename(folder / "kernel.toml")
+    (folder / "op.toml").write_text('parts = ["kernel.toml"]')
+    error = run_json(capsys, "plan", "--project", project)[1]["error"]
+    assert error.startswith(f'{folder / "op.toml"}: "(folder name)": ')
+
+
 def test_a_folder_that_is_no_project(tmp_path, capsys):
     assert (
         "arch_matrix.toml: No such file"

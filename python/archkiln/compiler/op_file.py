@@ -53,7 +53,7 @@ def load_ops(
         launches[launch.name] = replace(launch, arguments=tuple(ordered))
 
     for files in ops:
-        op = files[0].identifier("(folder name)", files[0].path.parent.name)
+        op = files[-1].identifier("(folder name)", files[-1].path.parent.name)
         own = [file for file in tunings if file.op == op]
         for root in files:
             bare = not (root.items.get("parts") or "calls" in root.items)
