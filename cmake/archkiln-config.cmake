@@ -65,6 +65,14 @@ function(archkiln_add_module)
                       "${kiln}/launch.cpp" "${root}/src/runtime/session.cpp"
                       "${root}/src/runtime/python_host.cpp")
   target_include_directories(${module} PRIVATE "${root}/src")
+  # Ninja goes by dates, so the sources' content is made part of the command.
+  file(GLOB runtime "${root}/src/runtime/*")
+  set(contents "${nanobind_VERSION}")
+  foreach(source IN LISTS runtime)
+    file(SHA256 "${source}" digest)
+    string(SHA256 contents "${contents}${digest}")
+  endforeach()
+  target_compile_definitions(${module} PRIVATE AK_RUNTIME_SOURCES=${contents})
   target_compile_features(${module} PRIVATE cxx_std_20)
   # Rules are evaluated on whatever sizes a caller passes.
   target_compile_options(${module} PRIVATE $<$<CXX_COMPILER_ID:GNU,Clang>:-fwrapv>)

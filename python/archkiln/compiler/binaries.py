@@ -10,6 +10,7 @@ from archkiln.compiler import amdgpu
 from archkiln.compiler.toolchain import cuda_tool, run_tool
 from archkiln.runtime.bundle import bundle_entries
 
+WAVE_LANES = 32  # every NVIDIA card's, and what src/device is written for
 # From sm90 on, the driver's reserved kilobyte is counted in a kernel's static shared memory.
 _RESERVED_SHARED_BYTES = 1024
 
@@ -21,6 +22,7 @@ class KernelCode:
     scratch_bytes: int
     spills: int
     max_threads: int
+    wave_lanes: int
     opcodes: Counter[str]
 
 
@@ -55,6 +57,7 @@ def _amd_kernels(code: bytes) -> dict[str, KernelCode]:
             scratch_bytes=entry[".private_segment_fixed_size"],
             spills=entry[".vgpr_spill_count"] + entry[".sgpr_spill_count"],
             max_threads=entry[".max_flat_workgroup_size"],
+            wave_lanes=entry[".wavefront_size"],
             opcodes=opcodes[name],
         )
         for name, entry in amdgpu.kernel_metadata(code).items()
@@ -89,6 +92,7 @@ def _nvidia_kernels(code: bytes) -> dict[str, KernelCode]:
                 count for opcode, count in opcodes[name].items() if opcode.startswith("STL")
             ),
             max_threads=int(bound[1], 16) if bound else 0,
+            wave_lanes=WAVE_LANES,
             opcodes=opcodes[name],
         )
     return kernels

@@ -14,7 +14,13 @@ from archkiln.compiler.emit.host import module_source
 from archkiln.compiler.emit.manifest import planned_manifest
 from archkiln.compiler.emit.signatures import stub_source
 from archkiln.compiler.matrix import Matrix
-from archkiln.compiler.origin import commit_of, compiler_files, find_prebuilt, source_digest
+from archkiln.compiler.origin import (
+    commit_of,
+    compiler_files,
+    find_prebuilt,
+    remove_stale_objects,
+    source_digest,
+)
 from archkiln.compiler.pack import ORIGIN_FILE, PLAN_FILE
 from archkiln.compiler.plan import STAMP_FILE, declaration_files, load_project, make_plan
 from archkiln.compiler.selection import Selection, by_reason, select
@@ -42,6 +48,9 @@ def configure(kiln: Path, project: Path, include: Path, package: str, **typed: s
         chosen = _packaging(matrix, options, project, origin)
     else:
         chosen = _compiling(matrix, options, project, origin)
+    # The digest covers the device headers, and the line pins its compiler's.
+    pinned = [folder for found in chosen.compilers.values() for folder in found.header_folders]
+    origin["folders"] = [str(folder) for folder in (project, kiln, include / "device", *pinned)]
     if options.jobs and not (options.jobs.isdecimal() and int(options.jobs) > 0):
         raise BuildError(f"the job count must be a positive integer, not {options.jobs!r}")
     job_mib = max(matrix.toolchains[target.backend].job_mib for target in chosen.targets)
@@ -52,10 +61,11 @@ def configure(kiln: Path, project: Path, include: Path, package: str, **typed: s
     for line in by_reason(chosen.left_out):
         print(f"archkiln: left out {line}", file=sys.stderr)
     _write(kiln, {ORIGIN_FILE: json.dumps(origin)})
+    remove_stale_objects(kiln)
 
     # Planning takes seconds, and a build with nothing to do should not.
     sources = [path.read_bytes() for path in [*declaration_files(project), *compiler_files()]]
-    settings = repr((kiln, project, include, package, options, count, chosen))
+    settings = repr((kiln, project, include, package, options, count, chosen, sys.executable))
     inputs = sha256(b"".join([settings.encode(), *sources])).hexdigest()
     stamp = kiln / STAMP_FILE
     if not stamp.is_file() or stamp.read_text() != inputs:
@@ -96,7 +106,7 @@ def _packaging(
         raise BuildError("the matrix says what a wheel holds: leave out the targets and ops")
     wheel = matrix.release.wheel(options.wheel)
     targets = matrix.targets_of(*wheel.lines)
-    found = find_prebuilt(project / options.images, wheel, targets, origin["sources"])
+    found = find_prebuilt(project, project / options.images, wheel, targets, origin["sources"])
     origin |= {
         "prebuilt": {name: str(manifest.folder) for name, manifest in found.items()},
         "commit": found[targets[0].name].data["commit"],

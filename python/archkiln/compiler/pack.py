@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from archkiln.compiler.emit.commands import linked_path, object_path
+from archkiln.compiler.origin import changed_file, portable_reads, reads_of
+from archkiln.compiler.reads import Reads
+from archkiln.errors import BuildError
 from archkiln.runtime.bundle import bundle_entries, compress_bundle, write_bundle
 from archkiln.runtime.manifest import MANIFEST_FILE, TIMES_FILE, Manifest
 
@@ -26,6 +29,9 @@ def pack(kiln: Path, ninja_log: Path) -> None:
     """Write the part of the package that is the same on every platform, under `packed`."""
     manifest = json.loads((kiln / PLAN_FILE).read_bytes())
     manifest |= json.loads((kiln / ORIGIN_FILE).read_bytes())
+    project, *supplied = map(Path, manifest.pop("folders"))
+    if manifest["line"]:
+        manifest["read"] = _sources_read(kiln, manifest, project, supplied)
     shutil.rmtree(kiln / "packed", ignore_errors=True)
     (folder := kiln / "packed" / "images").mkdir(parents=True)
     if prebuilt := manifest.pop("prebuilt"):
@@ -37,6 +43,21 @@ def pack(kiln: Path, ninja_log: Path) -> None:
         images = pool.map(partial(_write_op, folder, manifest, code), manifest["ops"])
         manifest["images"] = dict(zip(manifest["ops"], images, strict=True))
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, separators=(",", ":")))
+
+
+def _sources_read(kiln: Path, manifest: Json, project: Path, supplied: list[Path]) -> Reads:
+    """For the job that packs these images into a wheel to compare with its own checkout."""
+    units = (
+        object_path(i["name"], target) for i in manifest["instances"] for target in i["builds"]
+    )
+    reads: Reads = {}
+    for unit in units:
+        for path, digest in reads_of(kiln / unit).items():
+            reads[path] = digest if reads.get(path, digest) == digest else "?"
+    portable = portable_reads(reads, project, supplied)
+    if changed := changed_file(portable, project):
+        raise BuildError(f"{changed} changed during the build. Build again.")
+    return portable
 
 
 def _write_op(folder: Path, manifest: Json, code: Code, op: str) -> Json:

@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 from archkiln.errors import BuildError
@@ -20,6 +21,12 @@ INSTALL_HINTS = {
     "hip": "install clang-22 and lld-22, or set ARCHKILN_CLANG",
 }
 _COMPILER_NAMES = {"cuda": "nvcc", "hip": "clang with ld.lld"}
+_OPTION_VARIABLES = (
+    "NVCC_PREPEND_FLAGS",
+    "NVCC_APPEND_FLAGS",
+    "NVCC_CCBIN",
+    "CCC_OVERRIDE_OPTIONS",
+)
 _CLANG_RELEASES = range(30, 16, -1)
 
 Version = tuple[int, ...]
@@ -29,6 +36,13 @@ Version = tuple[int, ...]
 class Compiler:
     path: Path
     version: Version
+    identity: str = ""  # differs after an upgrade in place, and with the options of the environment
+
+    @property
+    def header_folders(self) -> list[Path]:
+        """Those of its own headers, and of the system's."""
+        homes = (self.path.parent.parent, Path("/usr"))
+        return [home / name for home in homes for name in ("include", "lib", "targets")]
 
     def beside(self, tool: str) -> Path | None:
         return _first_program(tool, [self.path.parent])
@@ -97,7 +111,9 @@ def _identify(path: Path) -> Compiler:
     # clang's own tools lie beside the real program, and not beside a link to it.
     installed = re.search(r"InstalledDir: (.+)", banner)
     real = _first_program("clang", [Path(installed[1].strip())]) if installed else None
-    return Compiler(real or path, (int(version[1]), int(version[2])))
+    settings = [banner, *(os.environ.get(name, "") for name in _OPTION_VARIABLES)]
+    identity = sha256(ascii(settings).encode()).hexdigest()[:16]
+    return Compiler(real or path, (int(version[1]), int(version[2])), identity)
 
 
 def _path_folders() -> list[Path]:

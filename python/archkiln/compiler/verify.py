@@ -10,13 +10,12 @@ from typing import Any
 
 from elftools.common.exceptions import ELFError
 
-from archkiln.compiler.binaries import KernelCode, read_kernels, split_image
+from archkiln.compiler.binaries import WAVE_LANES, KernelCode, read_kernels, split_image
 from archkiln.compiler.toolchain import cuda_tool, llvm_tool
 from archkiln.errors import ArchkilnError
 from archkiln.runtime.manifest import MANIFEST_FILE, TIMES_FILE, Manifest
 
 _FATBIN_MAGIC = b"\x50\xed\x55\xba\1\0"  # with its version; then the header's size and the rest's
-_WAVE = 32
 _REGISTER_GRANULE = 8
 
 
@@ -135,12 +134,14 @@ def kernel_faults(kernel: KernelCode, build: dict[str, Any], limits: dict[str, i
         faults.append(f"has {kernel.spills} spills and {kernel.scratch_bytes} bytes of scratch")
     if kernel.max_threads != build["threads"]:
         faults.append(f"was compiled for {kernel.max_threads} threads, not {build['threads']}")
+    if (lanes := kernel.wave_lanes) != WAVE_LANES:
+        faults.append(f"has waves of {lanes} lanes, but src/device is written for {WAVE_LANES}")
     granules = -(-kernel.registers // _REGISTER_GRANULE)
     used = {
         "shared_bytes": kernel.static_shared_bytes + build["shared_bytes"],
         "threads": kernel.max_threads,
         "registers": kernel.registers,
-        "block_registers": granules * _REGISTER_GRANULE * -(-kernel.max_threads // _WAVE) * _WAVE,
+        "block_registers": granules * _REGISTER_GRANULE * -(-kernel.max_threads // lanes) * lanes,
     }
     faults += [
         f"needs {n} {key}, over the limit of {limits[key]}"

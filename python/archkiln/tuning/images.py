@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -12,7 +13,9 @@ from archkiln.compiler.binaries import read_kernels
 from archkiln.compiler.emit.commands import compile_command, link_command
 from archkiln.compiler.emit.device import args_header, unit_source
 from archkiln.compiler.matrix import Matrix, Target
+from archkiln.compiler.origin import changed_file, portable_reads
 from archkiln.compiler.plan import Instance
+from archkiln.compiler.reads import listed_in
 from archkiln.compiler.toolchain import (
     Compiler,
     cuda_tool,
@@ -43,6 +46,7 @@ class Image:
 
 class ImageCache:
     def __init__(self, folder: Path, op: Path, include: Path, matrix: Matrix, target: Target):
+        self._project = matrix.path.parent.resolve()
         self._folder, self._include = folder.resolve() / target.name, include.resolve()
         self._matrix, self._target = matrix, target
         self._compiler = find_compiler(target.backend)
@@ -59,25 +63,40 @@ class ImageCache:
         build = instance.builds[self._target.name]
         inputs = (self._sources, args_header(instance.kernel), unit_source(instance), build)
         path = self._folder / f"{instance.name}-{sha256(repr(inputs).encode()).hexdigest()[:16]}"
-        if path.is_file():
-            heading, _, code = path.read_bytes().partition(b"\n")
-            image = Image(**json.loads(heading), code=code)
-            if self._compiler is None or image.compiler == str(self._compiler):
-                return image
+        if image := self._kept(path):
+            return image
         if self._compiler is None:
             cause = missing_compiler(self._target.backend)
             raise BuildError(f"{instance.name} is not in {self._folder}, and {cause}")
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            start = time.time_ns()
             try:
                 image = self._compile(instance, self._compiler, Path(scratch))
             except subprocess.TimeoutExpired as slow:
                 # Not kept, since the machine may only have been busy.
                 return Image(str(self._compiler), f"takes over {slow.timeout:g} s to compile", b"")
-            record = json.dumps({"compiler": image.compiler, "problem": image.problem})
+            depfile = Path(scratch, "unit.o.d")
+            reads = listed_in(depfile, scratch, start) if depfile.is_file() else {}
+            supplied = [Path(scratch), self._include / "device", *self._compiler.header_folders]
+            reads = portable_reads(reads, self._project, supplied)
+            record = json.dumps([image.compiler, image.problem, reads, image.digest])
             (whole := Path(scratch, "entry")).write_bytes(record.encode() + b"\n" + image.code)
             whole.replace(path)
         return image
+
+    def _kept(self, path: Path) -> Image | None:
+        """The entry, if it is whole and today's compiler and headers would make it again."""
+        try:
+            heading, _, code = path.read_bytes().partition(b"\n")
+            compiler, problem, reads, digest = json.loads(heading)
+        except (OSError, ValueError, RecursionError):
+            return None
+        image = Image(compiler, problem, code)
+        if image.digest != digest or changed_file(reads, self._project):
+            return None
+        # A compiler that missed a header has not said what it read.
+        return image if not self._compiler or (reads and compiler == str(self._compiler)) else None
 
     def _compile(self, instance: Instance, compiler: Compiler, scratch: Path) -> Image:
         target = self._target

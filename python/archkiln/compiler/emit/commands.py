@@ -2,15 +2,17 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 
+from archkiln.compiler import reads
 from archkiln.compiler.matrix import Matrix, Target
 from archkiln.compiler.plan import Instance, Plan
 from archkiln.compiler.toolchain import Compiler, cuda_tool, llvm_tool
 
-_CMAKE = "${CMAKE_COMMAND}"
+_RECORDING_READS = (sys.executable, "-I", "-S", reads.__file__)
 
 Command = list[str | Path]
 
@@ -37,11 +39,9 @@ def cmake_source(
             output = objects[instance.name] = kiln / object_path(instance.name, target.name)
             source = kiln / "units" / f"{instance.name}.cu"
             folders = os.pathsep.join(map(str, [kiln, include, instance.schedule.header.parent]))
-            # nvcc hands -I to a shell, and so breaks on quotes and commas in a path.
-            command: Command = [_CMAKE, "-E", "env", f"CPATH={folders}"]
-            command += compile_command(
-                plan.matrix, instance, target, compiler, _local(output, kiln)
-            )
+            written = _local(output, kiln)
+            command: Command = [*_RECORDING_READS, written, folders, compiler.identity]
+            command += compile_command(plan.matrix, instance, target, compiler, written)
             command.append(_local(source, kiln))
             comment = f"{target.name} {instance.name}"
             lines.append(_rule(output, command, [source], comment, f"{output}.d"))
@@ -95,6 +95,7 @@ def compile_command(
         ]
         # The driver has no switch for an unlinked device object, nor for its dependencies.
         front_end = ["-emit-obj", "-dependency-file", f"{output}.d", "-MT", output.name]
+        front_end.append("-sys-header-deps")
         command += ["-S", *(word for option in front_end for word in ("-Xclang", option))]
     return [*command, *(f"-DAK_{name}={value}" for name, value in macros.items()), "-o", output]
 
@@ -110,5 +111,5 @@ def _rule(
 
 
 def _quoted(words: Iterable[str | Path]) -> str:
-    escaped = (w if w is _CMAKE else re.sub(r'[\\"$;]', r"\\\g<0>", str(w)) for w in words)
+    escaped = (re.sub(r'[\\"$;]', r"\\\g<0>", str(w)) for w in words)
     return " ".join(f'"{word}"' for word in escaped)
