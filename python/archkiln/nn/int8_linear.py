@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from archkiln.nn.quantized_linear import QuantizedLinear, accepted
 from archkiln.ops.int8_linear import int8_linear
 from archkiln.ops.quantize_int8 import (
     dequantize_int8_convrot,
@@ -18,7 +19,7 @@ from archkiln.ops.quantize_int8 import (
 from archkiln.ops.tensors import check_vector, mismatch
 
 
-class Int8Linear(nn.Module):
+class Int8Linear(QuantizedLinear):
     """int8 weights with fp32 scales. Casting the module changes the type of the bias alone.
 
     With `full_precision` set, each call dequantizes the weights and leaves the input in float.
@@ -26,6 +27,13 @@ class Int8Linear(nn.Module):
 
     weight_scale: Tensor
     full_precision = False
+
+    _format = "int8_tensorwise"
+    _settings: ClassVar = {
+        "convrot": ("convrot", False),
+        "convrot_groupsize": ("convrot_groupsize", 256),
+        "full_precision": ("full_precision_matrix_mult", False),
+    }
 
     def __init__(
         self,
@@ -40,8 +48,7 @@ class Int8Linear(nn.Module):
         if weight.dim() != 2 or weight.dtype is not torch.int8:
             raise mismatch(name, "weight", "int8 [N, K]", weight)
         self.out_features, self.in_features = weight.shape
-        if convrot and (convrot_groupsize < 1 or self.in_features % convrot_groupsize):
-            raise mismatch(name, "weight", f"whole groups of {convrot_groupsize} wide", weight)
+        self._check_settings(convrot=convrot, convrot_groupsize=convrot_groupsize)
         scales = 1 if weight_scale.numel() == 1 else self.out_features
         check_vector(name, "weight_scale", weight_scale, scales, weight.device)
         if bias is not None:
@@ -77,8 +84,11 @@ class Int8Linear(nn.Module):
         bias = None if linear.bias is None else linear.bias.detach().clone()
         return cls(codes, scales, bias, convrot, convrot_groupsize)
 
-    def forward(self, x: Tensor, **options: Any) -> Tensor:
+    def forward(
+        self, x: Tensor | None = None, *, input: Tensor | None = None, **options: Any
+    ) -> Tensor:
         """`options` go to int8_linear: out_dtype, input_act, residual and so on."""
+        x = accepted(self, input if x is None else x)
         if self.full_precision:
             if options:
                 raise TypeError(f"a full_precision Int8Linear takes no {next(iter(options))}")
@@ -87,7 +97,7 @@ class Int8Linear(nn.Module):
         return int8_linear(
             x,
             self.weight,
-            self.weight_scale,
+            cast(Tensor, self._buffers["weight_scale"]),  # Module.__getattr__ is slow
             self.bias,
             convrot=self.convrot,
             convrot_groupsize=self.convrot_groupsize,
@@ -116,6 +126,12 @@ class Int8Linear(nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         precision = ", full_precision=True" if self.full_precision else ""
         return f"{sizes}, bias={self.bias is not None}{rotation}{precision}"
+
+    def _check_settings(self, **settings: Any) -> None:
+        size = settings["convrot_groupsize"]
+        if settings["convrot"] and (size < 1 or self.in_features % size):
+            expected = f"whole groups of {size} wide"
+            raise mismatch(type(self).__name__, "weight", expected, f"{self.in_features} wide")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Int8Linear:
         # .half() and .to(dtype) pass over integers, so the scales travel as their bits.

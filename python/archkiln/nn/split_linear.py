@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from archkiln.nn.quantized_linear import accepted
+
 
 class SplitLinear(nn.Module):
     """Each of `linears` takes the next run of input channels, and their results are added.
@@ -19,8 +21,8 @@ class SplitLinear(nn.Module):
         self.in_features, self.out_features = sum(self.widths), parts[0].out_features
         self.linears = nn.ModuleList(parts)
 
-    def forward(self, x: Tensor) -> Tensor:
-        runs = x.split(self.widths, -1)
+    def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
+        runs = accepted(self, input if x is None else x).split(self.widths, -1)
         first, *rest = (linear(run) for linear, run in zip(self.linears, runs, strict=True))
         total: Tensor = sum(rest, first)
         return total

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from archkiln.errors import UnsupportedError
+from archkiln.nn.quantized_linear import QuantizedLinear, accepted
 from archkiln.nn.svdquant_fit import fit
 from archkiln.ops.svdquant import check_input_side, check_weights, natural_layout
-from archkiln.ops.svdquant_linear import route_taken, svdquant_linear
+from archkiln.ops.svdquant_linear import route_code, route_taken, svdquant_linear
 from archkiln.ops.tensors import check_matrix, check_vector, mismatch
 from archkiln.reference.svdquant import GELU_SHIFT, GROUP, dequantize_groups, smoothed
 from archkiln.runtime.module import module_of
@@ -22,11 +24,17 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.detach().contiguous(), requires_grad=False)
 
 
-class SVDQuantLinear(nn.Module):
+class SVDQuantLinear(QuantizedLinear):
     """int4 weights beside a float low-rank branch. The keys are comfy-kitchen's natural ones.
 
     Set `preferred_route` to "w4a4", "int8" or "w4a16" to give every batch size the same numerics.
     """
+
+    _format = "svdquant_w4a4"
+    _settings: ClassVar = {
+        "act_unsigned": ("act_unsigned", False),
+        "preferred_route": ("preferred_route", "fastest"),
+    }
 
     def __init__(
         self,
@@ -125,9 +133,9 @@ class SVDQuantLinear(nn.Module):
         self._set_factors([down[:, :start], down[:, end:]], [up[:, :start], up[:, end:]])
         del self.lora_ranks[name]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
         return svdquant_linear(
-            x,
+            accepted(self, input if x is None else x),
             self.weight,
             self.weight_scale,
             self.weight_smooth_factor,
@@ -149,7 +157,7 @@ class SVDQuantLinear(nn.Module):
 
     def take_rows(self, rows: slice | Tensor) -> SVDQuantLinear:
         """A layer with copies of these output channels, and of the input side."""
-        return SVDQuantLinear(
+        part = SVDQuantLinear(
             self.weight[rows].clone(),
             self.weight_scale[:, rows].clone(),
             self.weight_smooth_factor.clone(),
@@ -158,12 +166,17 @@ class SVDQuantLinear(nn.Module):
             None if self.bias is None else self.bias[rows].clone(),
             self.act_unsigned,
         )
+        part.preferred_route, part.lora_ranks = self.preferred_route, dict(self.lora_ranks)
+        return part
 
     def extra_repr(self) -> str:
         sizes = (
             f"in_features={self.in_features}, out_features={self.out_features}, rank={self.rank}"
         )
         return f"{sizes}, bias={self.bias is not None}, act_unsigned={self.act_unsigned}"
+
+    def _check_settings(self, **settings: Any) -> None:
+        route_code(settings["preferred_route"])
 
     def _set_factors(self, downs: list[Tensor], ups: list[Tensor]) -> None:
         down, up = _frozen(torch.cat(downs, 1)), _frozen(torch.cat(ups, 1))

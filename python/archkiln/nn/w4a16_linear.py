@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from archkiln.nn.quantized_linear import QuantizedLinear, accepted
 from archkiln.nn.rounding import InputStatistics, round_groups
-from archkiln.ops.tensors import check_vector, mismatch
+from archkiln.ops.tensors import check_vector, float_code, mismatch
 from archkiln.ops.w4a16_linear import check_supported, check_weights, w4a16_linear
 from archkiln.reference import w4a16 as reference
 
 _NAME = "W4A16Linear"
+_SMALLEST_PEAK = torch.finfo(torch.float32).tiny
 
 
 def input_dtype(*wanted: torch.dtype) -> torch.dtype:
@@ -27,19 +29,22 @@ def added_zeros(zero_points: Tensor, scales: Tensor) -> Tensor:
     return ((8 - zero_points.float()) * scales).to(scales.dtype)
 
 
-class W4A16Linear(nn.Module):
+class W4A16Linear(QuantizedLinear):
     """4-bit weights with a scale, and optionally a zero, for each group of columns.
 
     The kernels read the natural layout, so only a layer with `g_idx` is repacked: its columns are
     sorted by group, and `qweight` shows that by having the shape [N, groups, bytes of a group].
-    Casting the module changes the type of the scales, zeros and bias, and so the type it takes.
-    A float32 input is rounded to that type, and gives a float32 result.
+    The scales and zeros follow a cast to a 16-bit type, and keep theirs in any other cast.
+    The result has the input's type.
     """
 
     wscales: Tensor
     wzeros: Tensor | None
     g_idx: Tensor | None
-    input_order: Tensor | None  # where each sorted column came from; None if it has not moved
+    input_order: Tensor | None  # where each sorted column came from
+
+    _codes = "qweight"
+    _in_order = False  # whether sorting moved no column
 
     def __init__(
         self,
@@ -62,7 +67,8 @@ class W4A16Linear(nn.Module):
         self.register_buffer("wscales", wscales.detach().contiguous())
         self.register_buffer("wzeros", None if wzeros is None else wzeros.detach().contiguous())
         self.register_buffer("g_idx", None if g_idx is None else self._checked(g_idx))
-        self._set_input_order(None)
+        # Not yet a buffer: accelerate's offloading fails on a non-persistent one that is None.
+        self.input_order = None
         self._sort_columns()
 
     @classmethod
@@ -116,10 +122,16 @@ class W4A16Linear(nn.Module):
         """For models that ask a layer's weight for its device, or whether it is int8."""
         return self.qweight
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype is torch.float32 and self.wscales.dtype is not torch.float32:
-            return self._product(x.to(self.wscales.dtype)).float()
-        return self._product(x)
+    def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
+        x = accepted(self, input if x is None else x)
+        # Module.__getattr__ takes longer than all the rest of this method.
+        buffers: dict[str, Any] = self._buffers
+        qweight: Tensor = self.qweight
+        scales, zeros, order = buffers["wscales"], buffers["wzeros"], None
+        if buffers["g_idx"] is not None:
+            qweight, order = self._sorted_operands(qweight)
+        product = w4a16_linear if x.dtype is scales.dtype else _mixed_product
+        return product(x, qweight, scales, zeros, self.bias, self.group_size, order)
 
     def dequantize(self) -> tuple[Tensor, Tensor | None]:
         """The weight [N, K] in fp32 and the bias of the float layer that this one stands for."""
@@ -144,18 +156,16 @@ class W4A16Linear(nn.Module):
             self.qweight.data = self.qweight.data.flatten(1)
         super().__setattr__(name, value)
 
-    def _product(self, x: Tensor) -> Tensor:
-        qweight: Tensor = self.qweight
-        order = None
-        if qweight.dim() == 3:
-            qweight, order = qweight.flatten(1), self.input_order
-        elif self.g_idx is not None:
+    def _sorted_operands(self, qweight: Tensor) -> tuple[Tensor, Tensor | None]:
+        if qweight.dim() == 2:
             # An offloader has put in the natural tensor, without load_state_dict.
-            order = _order_of(self.g_idx)
-            qweight = _take_columns(qweight, order)
-        return w4a16_linear(
-            x, qweight, self.wscales, self.wzeros, self.bias, self.group_size, order
+            return _sorted_by_group(qweight, cast(Tensor, self.g_idx))
+        # A graph must also serve the weights that are loaded later, whatever their order.
+        skip = self._in_order and not (
+            torch.compiler.is_compiling()
+            or (qweight.is_cuda and torch.cuda.is_current_stream_capturing())
         )
+        return qweight.flatten(1), None if skip else self.input_order
 
     def extra_repr(self) -> str:
         return (
@@ -176,30 +186,41 @@ class W4A16Linear(nn.Module):
             )
         return g_idx.to(self.qweight.device, torch.int32, copy=True)
 
-    def _sort_columns(self) -> None:
-        if self.g_idx is None or self.g_idx.is_meta or self.qweight.dim() == 3:
+    def _sort_columns(self, storage: Tensor | None = None) -> None:
+        """With `storage`, the codes go there and their order stays where it is."""
+        if self.g_idx is None or self.g_idx.is_meta:
             return
-        qweight, order = self.qweight.data, None
-        if bool((self.g_idx.diff() < 0).any()):
-            order = _order_of(self.g_idx)
-            qweight = _take_columns(qweight, order)
-        self._set_input_order(order)
-        self.qweight.data = qweight.unflatten(1, (len(self.wscales), -1))
-
-    def _set_input_order(self, order: Tensor | None) -> None:
-        """accelerate's offloading fails on a non-persistent buffer that is None."""
-        if hasattr(self, "input_order"):
-            del self.input_order
-        if order is None:
-            self.input_order = None
+        self._in_order = bool((self.g_idx.diff() >= 0).all())
+        qweight, order = _sorted_by_group(self.qweight.data, self.g_idx)
+        shape = (self.out_features, len(self.wscales), self.in_features // len(self.wscales) // 2)
+        if storage is None:
+            # A new parameter, since the old one may also be another layer's.
+            codes = self.qweight.data if self._in_order else qweight
+            self.qweight = nn.Parameter(codes.reshape(shape), requires_grad=False)
         else:
+            self.qweight.data = storage.view(shape).copy_(qweight.view(shape))
+        if storage is not None and self.input_order is not None:
+            self.input_order.copy_(order)
+        else:
+            del self.input_order
             self.register_buffer("input_order", order, persistent=False)
 
     def _natural_qweight(self) -> Tensor:
         qweight = self.qweight.detach()
-        if qweight.dim() == 2 or self.input_order is None:
+        if qweight.dim() == 2 or self._in_order or self.input_order is None:
             return qweight.flatten(1)
         return _take_columns(qweight.flatten(1), self.input_order.argsort().to(qweight.device))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> W4A16Linear:
+        terms = (self.wscales, self.wzeros)
+
+        def within_16_bits(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            widened = result.itemsize > 2 and any(tensor is term for term in terms)
+            return result.to(tensor.dtype) if widened else result
+
+        super()._apply(within_16_bits, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -207,15 +228,43 @@ class W4A16Linear(nn.Module):
             destination[f"{prefix}qweight"] = self._natural_qweight()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if self.g_idx is not None and f"{prefix}g_idx" in state_dict:
+        if self.g_idx is None:
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        if f"{prefix}g_idx" in state_dict:
             self._checked(state_dict[f"{prefix}g_idx"])
+        # A captured graph holds the addresses of the codes and of their order.
+        storage, assign = self.qweight.data, rest[0].get("assign_to_params_buffers")
         self.qweight.data = self._natural_qweight()
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._sort_columns()
+        try:
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        finally:
+            self._sort_columns(None if assign else storage)
 
 
-def _order_of(g_idx: Tensor) -> Tensor:
-    return g_idx.argsort(stable=True).int()
+def _mixed_product(
+    x: Tensor,
+    qweight: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    *rest: Any,
+) -> Tensor:
+    """w4a16_linear for an x that is not of the scales' type."""
+    float_code(_NAME, "x", x.dtype)
+    if x.dtype is torch.float32 and scales.dtype is torch.float16:
+        # Each row is brought within ±1, which keeps float16's precision without its narrow range.
+        peaks = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True).clamp_min(_SMALLEST_PEAK)
+        out = w4a16_linear((x / peaks).half(), qweight, scales, zeros, None, *rest)
+        return out * peaks if bias is None else torch.addcmul(bias.flatten().float(), out, peaks)
+    if scales.dtype is not torch.bfloat16:
+        scales, zeros = scales.bfloat16(), None if zeros is None else zeros.bfloat16()
+    return w4a16_linear(x.bfloat16(), qweight, scales, zeros, bias, *rest).to(x.dtype)
+
+
+def _sorted_by_group(qweight: Tensor, g_idx: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and where each of their columns came from."""
+    order = g_idx.argsort(stable=True).int()
+    return _take_columns(qweight, order), order
 
 
 def _take_columns(qweight: Tensor, columns: Tensor) -> Tensor:

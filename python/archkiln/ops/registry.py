@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._C import (
+    _are_functorch_transforms_active,
     _get_tracing_state,
     _increment_version,
     _len_torch_dispatch_stack,
@@ -66,8 +67,12 @@ def torch_op(
 
         def call(*arguments: Any) -> Any:
             direct = not (
-                is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state()
+                is_dynamo_compiling()
+                or _len_torch_dispatch_stack()
+                or _get_tracing_state()
+                or _are_functorch_transforms_active()
             )
+            recording = is_grad_enabled()
             for position, optional in tensors:
                 tensor = arguments[position]
                 if tensor is None and optional:
@@ -79,7 +84,7 @@ def torch_op(
                             f"{name}: {names[position]} should be a tensor, but is {found}"
                         )
                     direct = False
-                if tensor.requires_grad and is_grad_enabled():
+                if recording and tensor.requires_grad:
                     if tracked is None:
                         raise NotImplementedError(
                             f"{namespace}.{name} is for inference, but {names[position]} requires "

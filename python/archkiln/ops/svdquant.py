@@ -85,10 +85,11 @@ def check_input_side(
 ) -> int:
     """Returns the rank."""
     check_vector(op, "smooth", smooth, k, device)
-    if lora_down.dim() != 2:
+    shape = lora_down.shape
+    if len(shape) != 2:
         raise mismatch(op, "lora_down", f"floats [{k}, R] on {device}", lora_down)
-    check_matrix(op, "lora_down", lora_down, (k, lora_down.shape[1]), device)
-    return lora_down.shape[1]
+    check_matrix(op, "lora_down", lora_down, (k, shape[1]), device)
+    return shape[1]
 
 
 def _quantized_shape(

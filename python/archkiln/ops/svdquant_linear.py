@@ -1,5 +1,6 @@
 """The whole SVDQuant layer in one call, by the fastest route for the target and shape."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -22,7 +23,7 @@ from archkiln.ops.tensors import (
 from archkiln.reference import svdquant as reference
 
 _OP = "svdquant_linear"
-_ROUTES = axis_codes("route")
+route_code = partial(axis_code, _OP, "route", axis_codes("route"))
 
 
 def svdquant_linear(
@@ -49,7 +50,7 @@ def route_taken(
     wgt: Tensor, rows: int, route: str = "fastest", dtype: torch.dtype = torch.bfloat16
 ) -> str:
     """The route that `rows` tokens of this type take through these weights, on their device."""
-    code = axis_code(_OP, "route", _ROUTES, route)
+    code = route_code(route)
     if not wgt.is_cuda and host_placement.get() is None:
         return "w4a4" if route == "fastest" else route
     shape, device = (rows, wgt.shape[0], 2 * wgt.shape[1]), wgt.get_device()
@@ -62,8 +63,9 @@ def _shape(
     x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor
 ) -> tuple[tuple[int, ...], int, int, int]:
     leading, k = row_shape(_OP, "x", x)
-    rank = check_input_side(_OP, smooth, lora_down, k, x.device)
-    return leading, check_weights(_OP, wgt, wscales, lora_up, k, rank, x.device), k, rank
+    where = x.device
+    rank = check_input_side(_OP, smooth, lora_down, k, where)
+    return leading, check_weights(_OP, wgt, wscales, lora_up, k, rank, where), k, rank
 
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:
@@ -85,15 +87,13 @@ def _layer(
 ) -> Tensor:
     leading, n, k, rank = _shape(x, wgt, wscales, smooth, lora_down, lora_up)
     m, dtype, bias_code = prod(leading), x.dtype, 0
-    code, route_code = float_code(_OP, "x", dtype), axis_code(_OP, "route", _ROUTES, route)
+    code, wanted = float_code(_OP, "x", dtype), route_code(route)
     if bias is not None:
         bias_code, bias = check_vector(_OP, "bias", bias, n, x.device), bias.contiguous()
     wgt, wscales, smooth = packed(wgt, wgt.dtype), packed(wscales, dtype), packed(smooth, dtype)
     lora_down, lora_up = packed(lora_down, dtype), packed(lora_up, dtype)
     place = (
-        GPU
-        if x.is_cuda
-        else off_gpu(_OP, x, m=m, n=n, k=k, rank=rank, dtype=code, route=route_code)
+        GPU if x.is_cuda else off_gpu(_OP, x, m=m, n=n, k=k, rank=rank, dtype=code, route=wanted)
     )
     if place is None:
         tensors = (wgt, wscales, smooth, lora_down, lora_up, bias)
@@ -103,11 +103,11 @@ def _layer(
     device, address = x.get_device(), place.address
     x, stride = aligned_rows(x, m, k)
     out = place.empty((*leading, n), dtype, device)
-    size = launch.svdquant_linear_workspace_bytes(m, n, k, rank, code, route_code, device)
+    size = launch.svdquant_linear_workspace_bytes(m, n, k, rank, code, wanted, device)
     workspace = place.empty((size,), torch.int8, device)
     launch.svdquant_linear(
         address(x), address(wgt), address(wscales), address(smooth), address(out),
-        address(workspace), m, n, k, rank, stride, code, int(act_unsigned), route_code,
+        address(workspace), m, n, k, rank, stride, code, int(act_unsigned), wanted,
         address(lora_down), address(lora_up),
         0 if bias is None else address(bias), bias_code, device, place.stream(device),
     )  # fmt: skip
