@@ -116,11 +116,9 @@ def test_models_that_look_at_their_weights_still_run(scheme):
     exact = t5(tokens).last_hidden_state
     assert not quantize(t5, scheme).skipped
     assert error(t5(tokens).last_hidden_state, exact) < 0.2
-    encoder, x = (
-        nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval(),
-        torch.randn(1, 4, 64),
-    )
-    assert torch.equal(encoder(x), quantized(encoder, scheme)(x))
+    encoder = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
+    with unchanged(encoder), pytest.raises(ValueError, match=r"linear1: .* reads its weight"):
+        quantize(encoder, scheme)
 
 
 def test_hooks_and_modes_stay():
@@ -229,4 +227,57 @@ def test_bad_models():
         quantize(mlp("meta"), "int8")
     with pytest.raises(ValueError, match="itself a linear layer"):
         quantize(model.up, "int8")
-    assert not quantize(chain(a=nn.ReLU()), "int8").quantized
+
+
+def test_quantizing_nothing_is_an_error_that_gives_the_reasons():
+    for model in (chain(a=nn.ReLU()), quantized(mlp(), "int8")):
+        with pytest.raises(ValueError, match="no float layer that int8 can take"):
+            quantize(model, "int8")
+    with pytest.raises(ValueError, match="down: the filter left it out"):
+        quantize(mlp(), "w4a16", filter=lambda *_: False, calibration=[])
+
+
+def test_large_weights_outside_linear_layers_are_reported():
+    from transformers import Qwen3MoeConfig, Qwen3MoeModel
+
+    config = Qwen3MoeConfig(
+        vocab_size=64, hidden_size=64, moe_intermediate_size=32, num_hidden_layers=1,
+        num_attention_heads=1, num_key_value_heads=1, num_experts=4, num_experts_per_tok=1,
+    )  # fmt: skip
+    done = ak.nn.SVDQuantLinear.from_float(nn.Linear(64, 64), 64)
+    model = chain(text=Qwen3MoeModel(config), image=nn.Conv2d(32, 32, 3), done=done)
+    report = quantize(model, "int8")
+    experts = "text.layers.0.mlp.experts"
+    keys = ["text.embed_tokens.weight", f"{experts}.gate_up_proj", f"{experts}.down_proj"]
+    assert list(report.other_weights) == [*keys, "image.weight"]
+    assert f"{experts}.down_proj: [4, 64, 32] in Qwen3MoeExperts" in str(report)
+
+
+@pytest.mark.parametrize(("scheme", "limit"), [("int8", 0.05), ("w4a16", 0.3)])
+@torch.no_grad()
+def test_what_t5_keeps_in_float32_stays(tmp_path, scheme, limit):
+    from transformers import T5Config, T5EncoderModel
+
+    source = T5EncoderModel(
+        T5Config(vocab_size=8, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
+    )
+    name, tokens = "encoder.block.0.layer.1.DenseReluDense.wo", torch.arange(8)[None]
+    source.get_submodule(name).weight *= 1e5  # its results pass float16's range, as T5-XXL's do
+    source.save_pretrained(tmp_path)
+    for dtype, kept in ((torch.float16, [f"text.{name}"]), (torch.bfloat16, [])):
+        t5 = T5EncoderModel.from_pretrained(tmp_path, dtype=dtype)
+        exact = t5(tokens).last_hidden_state
+        report = quantize(chain(text=t5), scheme)
+        assert report.skipped == dict.fromkeys(kept, "the model keeps it in float32")
+        assert error(t5(tokens).last_hidden_state, exact) < limit
+
+
+def test_what_diffusers_keeps_in_float32_stays(tmp_path):
+    from diffusers import WanTransformer3DModel as Wan
+
+    Wan(
+        num_attention_heads=1, attention_head_dim=64, text_dim=64, ffn_dim=64, num_layers=1
+    ).save_pretrained(tmp_path)
+    report = quantize(Wan.from_pretrained(tmp_path, torch_dtype=torch.bfloat16), "int8")
+    kept = [name for name, why in report.skipped.items() if "float32" in why]
+    assert kept == [f"condition_embedder.time_embedder.linear_{i}" for i in (1, 2)]

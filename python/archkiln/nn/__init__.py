@@ -1,5 +1,8 @@
 """Quantized stand-ins for torch.nn.Linear, and the call that puts them into a model."""
 
+import archkiln.ops  # noqa: F401  Entering it by a submodule can deadlock with another thread.
+
+# isort: split
 from archkiln.nn.int8_linear import Int8Linear
 from archkiln.nn.quantize_model import QuantizeReport, quantize
 from archkiln.nn.quantized_linear import QuantizedLinear

@@ -7,18 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archkiln.nn.padding import Padding
+
 
 class _Reservoir:
     """An even sample of at most `capacity` rows, on the host. It repeats from run to run."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, padding: Padding) -> None:
+        self.padding = padding
         self.capacity, self.generator = capacity, torch.Generator().manual_seed(0)
         self.rows: Tensor | None = None
         self.lots = torch.empty(0, device="cpu")
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = args[0] if args else next(iter(kwargs.values()))
-        rows = x.detach().reshape(-1, x.shape[-1])
+        rows = self.padding.real_rows(x.detach())
         if not len(rows):
             return
         lots, chosen = self._first(torch.rand(len(rows), generator=self.generator, device="cpu"))
@@ -34,9 +37,10 @@ class _Reservoir:
 def sample_inputs(
     model: nn.Module, layers: Mapping[str, nn.Module], calibration: Any, rows: int
 ) -> dict[str, Tensor]:
-    """Up to `rows` inputs [rows, K] for each of the layers that ran."""
-    reservoirs = {name: _Reservoir(rows) for name in layers}
+    """Up to `rows` inputs [rows, K] for each of the layers that ran. Padding is left out."""
     with ExitStack() as undo:
+        padding = Padding(model, undo)
+        reservoirs = {name: _Reservoir(rows, padding) for name in layers}
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False
@@ -44,7 +48,7 @@ def sample_inputs(
             undo.enter_context(layer.register_forward_pre_hook(reservoirs[name], with_kwargs=True))
         _run(model, calibration)
     samples = {name: kept.rows for name, kept in reservoirs.items() if kept.rows is not None}
-    if layers and not samples:
+    if not samples:
         raise ValueError("quantize: the calibration is empty, or ran none of the chosen layers")
     return samples
 

@@ -13,12 +13,15 @@ from tqdm.auto import tqdm
 from archkiln.names import suggest
 from archkiln.nn.calibration import sample_inputs
 from archkiln.nn.int8_linear import Int8Linear
+from archkiln.nn.offloading import is_offloaded, onloaded
+from archkiln.nn.quantized_linear import QuantizedLinear
 from archkiln.nn.svdquant_linear import SVDQuantLinear
 from archkiln.nn.swapping import Layers, group_sizes, is_linear, supported_on, weight_of
 from archkiln.nn.w4a16_linear import W4A16Linear, input_dtype
 from archkiln.ops.tensors import FLOAT_CODES, mismatch
 
 _OP = "quantize"
+_LARGE = 2**20  # elements
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "int8": {"convrot": True, "group_size": 256},
     "w4a16": {"group_size": 128, "symmetric": False},
@@ -28,14 +31,16 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class QuantizeReport:
-    """`quantized` gives each new layer's settings, and `skipped` why each other stayed in float."""
-
-    quantized: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
+    quantized: dict[str, str] = field(default_factory=dict)  # each new layer's settings
+    skipped: dict[str, str] = field(default_factory=dict)  # why each other linear layer stayed
+    other_weights: dict[str, str] = field(default_factory=dict)  # large, and in no linear layer
 
     def __str__(self) -> str:
         lines = [f"{len(self.quantized)} layers quantized, {len(self.skipped)} left in float"]
-        return "\n".join(lines + [f"  {name}: {why}" for name, why in self.skipped.items()])
+        lines += [f"  {name}: {why}" for name, why in self.skipped.items()]
+        if self.other_weights:
+            lines.append("Large weights that are in no linear layer, and so stay in float:")
+        return "\n".join(lines + [f"  {key}: {what}" for key, what in self.other_weights.items()])
 
 
 def quantize(
@@ -54,36 +59,37 @@ def quantize(
     The schemes and their options are "int8" (convrot, group_size), "w4a16" (group_size, symmetric)
     and "svdquant" (rank, alpha). A layer takes the largest legal group up to `group_size`.
     `calibration` is batches of the model's inputs, or a function that runs the model it is given.
-    An error leaves the model as it was.
+    It is an error if no layer can be swapped, and an error leaves the model as it was.
     """
     options = _checked_options(scheme, options, calibration is not None)
     if calibration_rows < 1:
         raise mismatch(_OP, "calibration_rows", "positive", calibration_rows)
     layers, report, chosen = Layers(model, linear_types), QuantizeReport(), {}
-    sharers = defaultdict(list)
-    for key, parameter in model.named_parameters(remove_duplicate=False):
-        sharers[id(parameter)].append(key)
+    ties = _ties(layers)
     for name, layer in model.named_modules():
         if not is_linear(layer):
             continue
         if filter is not None and not filter(name, layer):
             report.skipped[name] = "the filter left it out"
             continue
-        own = {f"{alias}.weight" for alias in layers.aliases[name]}
-        tied = [key for key in sharers[id(layer.weight)] if key not in own]
-        reason = layers.obstacle(name) or (f"its weight is tied to {tied[0]}" if tied else "")
+        reason = layers.obstacle(name) or ties.get(name, "")
         if not reason:
-            arguments, reason = _arguments(scheme, options, _checked_weight(name, layer))
+            with onloaded(layer):
+                arguments, reason = _arguments(scheme, options, _checked_weight(name, layer))
         if reason:
             report.skipped[name] = reason
         else:
             chosen[name] = arguments
+    sizes = (weight_of(layers.modules[name]).numel() for name in chosen)
+    report.other_weights = _other_weights(model, min([_LARGE, *sizes]))
+    if not chosen:
+        raise ValueError(f"{_OP}: the model has no float layer that {scheme} can take. {report}")
 
     samples: dict[str, Tensor] = {}
     if calibration is not None:
         floats = {name: layers.modules[name] for name in chosen}
         samples = sample_inputs(model, floats, calibration, calibration_rows)
-    elif scheme == "svdquant" and chosen:
+    elif scheme == "svdquant":
         warnings.warn(
             "quantize: without calibration, SVDQuant cannot smooth the activations' outliers, "
             "and a trained model loses much more accuracy",
@@ -95,14 +101,46 @@ def quantize(
         if sample is not None and not sample.any():
             sample = None
         try:
-            made[name] = _made(scheme, layers.modules[name], chosen[name], sample)
+            with onloaded(old := layers.modules[name]):
+                new = _made(scheme, old, chosen[name], sample)
         except ValueError as error:
             raise ValueError(f"{_OP}: layer {name}: {error}") from error
+        made[name] = new.cpu() if is_offloaded(old) else new
         unreached = ", not calibrated" if calibration is not None and sample is None else ""
         report.quantized[name] = made[name].extra_repr() + unreached
     for name, layer in made.items():
         layers.swap(name, layer)
     return report
+
+
+def _ties(layers: Layers) -> dict[str, str]:
+    """For each module whose weight is also another's, the reason to leave it."""
+    sharers = defaultdict(list)
+    for key, parameter in layers.model.named_parameters(remove_duplicate=False):
+        sharers[id(parameter)].append(key)
+    # Offloading gives each module a placeholder of its own, but transformers knows the ties.
+    declared = getattr(layers.model, "all_tied_weights_keys", {})
+    ties = {}
+    for name, module in layers.modules.items():
+        own = {f"{alias}.weight" for alias in layers.aliases[name]}
+        keys = sharers[id(module._parameters.get("weight"))]
+        if is_offloaded(module) and f"{name}.weight" in declared:
+            keys = [declared[f"{name}.weight"]]
+        if other := next((key for key in keys if key not in own), None):
+            ties[name] = f"its weight is tied to {other}"
+    return ties
+
+
+def _other_weights(model: nn.Module, large: int) -> dict[str, str]:
+    """Such as embeddings, convolutions and stacked experts."""
+    linear = [m for m in model.modules() if is_linear(m) or isinstance(m, QuantizedLinear)]
+    inside, found = {part for layer in linear for part in layer.modules()}, {}
+    for name, module in model.named_modules():
+        for key, weight in () if module in inside else module.named_parameters(name, recurse=False):
+            if weight.dim() > 1 and weight.is_floating_point() and weight.numel() >= large:
+                size = f"{weight.nbytes / 1e6:,.1f} MB"
+                found[key] = f"{list(weight.shape)} in {type(module).__name__}, {size}"
+    return found
 
 
 def _checked_options(scheme: str, given: dict[str, Any], calibrated: bool) -> dict[str, Any]:

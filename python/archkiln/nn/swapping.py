@@ -2,14 +2,17 @@
 
 import dis
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache, lru_cache
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from archkiln.nn.offloading import device_hook, is_offloaded, place_like
 from archkiln.runtime.module import module_of
 from archkiln.runtime.support import Support, supports
 
@@ -55,6 +58,24 @@ def weight_of(module: Any) -> torch.Tensor:
     return weight.T if is_transposed(module) else weight
 
 
+def names_kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """The parameters that transformers or diffusers leave in float32 in a model of this type."""
+    kept = set()
+    for prefix, module in model.named_modules():
+        parts = list(getattr(module, "_keep_in_fp32_modules", None) or ())
+        if hasattr(module, "_keep_in_fp32_modules_strict"):
+            # transformers searches for globs, and has one list for float16 alone.
+            globs = parts if dtype is torch.float16 else []
+            globs += module._keep_in_fp32_modules_strict or ()
+            pattern = "|".join(globs).replace("*", ".*")
+        else:
+            pattern = "|".join(rf"(^|\.){re.escape(part)}(\.|$)" for part in parts)
+        for key, _ in module.named_parameters(remove_duplicate=False) if pattern else ():
+            if re.search(pattern, key):
+                kept.add(f"{prefix}.{key}".lstrip("."))
+    return kept
+
+
 class Layers:
     """A model's modules by name, as they were when this was made."""
 
@@ -70,6 +91,8 @@ class Layers:
         for name, module in self.modules.items():
             names[id(module)].append(name)
         self.aliases = {name: names[id(module)] for name, module in self.modules.items()}
+        halves = {torch.float16, torch.bfloat16} & {tensor.dtype for tensor in model.parameters()}
+        self._kept = {key for dtype in halves for key in names_kept_in_fp32(model, dtype)}
 
     def obstacle(self, name: str) -> str:
         """Why swapping this layer would change or break what the model computes, or ""."""
@@ -77,8 +100,11 @@ class Layers:
         kind = type(module)
         if not is_linear(module):
             return f"it is not a linear layer, but {kind.__name__}"
-        if "forward" in vars(module):
-            return "its forward has been replaced, as offloading does"
+        forward = module.forward
+        if device_hook(module):
+            forward = getattr(forward, "__wrapped__", None)
+        if "forward" in vars(module) and forward != MethodType(kind.forward, module):
+            return "its forward has been replaced"
         if type(module._parameters.get("weight")) is not nn.Parameter:
             return "its weight is not a plain parameter"
         plain = kind.forward is nn.Linear.forward or is_transposed(module)
@@ -87,9 +113,14 @@ class Layers:
         if extra := sorted(module.state_dict().keys() - {"weight", "bias"}):
             return f"it also holds {extra[0]}"
         for alias in self.aliases[name]:
+            if f"{alias}.weight" in self._kept and module.weight.dtype is torch.float32:
+                return "the model keeps it in float32"
             path = tuple(alias.split("."))
             for depth in range(len(path)):
-                owner: type = type(self.modules[".".join(path[:depth])])
+                parent = self.modules[".".join(path[:depth])]
+                owner: type = type(parent)
+                if is_offloaded(parent) and device_hook(parent).place_submodules:
+                    return f"it is offloaded as a part of {owner.__name__}"
                 if path[depth:] in _weights_read_by(owner):
                     return f"{owner.__name__} reads its weight directly"
         return ""
@@ -98,6 +129,7 @@ class Layers:
         """Under each of its names. Forward hooks stay, and so their handles still remove them."""
         old = self.modules[name]
         new.train(old.training)
+        place_like(old, new)
         for table in _HOOK_TABLES:
             setattr(new, table, getattr(old, table))
         for alias in self.aliases[name]:
