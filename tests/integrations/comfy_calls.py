@@ -1,11 +1,40 @@
 """A call of each op that we register, by comfy-kitchen's names; and legal calls that we refuse."""
 
 from functools import partial
+from importlib.metadata import version
 from itertools import product
 
+import pytest
 import torch
 
 from archkiln.reference import svdquant
+
+RELEASE = tuple(map(int, version("comfy-kitchen").split(".")[:3]))
+
+# The release of 0.2 that brought each op, or each case below, where that is after 0.2.31.
+SINCE = {
+    "sol_attn": 32,
+    "sol_attn_chunked": 33,
+    **dict.fromkeys(
+        (
+            "residual",
+            "a gate for each token",
+            "a gate with no residual",
+            "a norm weight with no norm",
+        ),
+        34,
+    ),
+    **dict.fromkeys(("int8_linear_modulated", "int8_linear_rms_modulated"), 40),
+    **dict.fromkeys(("a tiled table", "head_dim"), 43),
+}
+
+
+def has(feature):
+    return (0, 2, SINCE.get(feature, 31)) <= RELEASE
+
+
+def needs(feature):
+    return pytest.mark.skipif(not has(feature), reason=f"this comfy-kitchen has no {feature}")
 
 
 def scales(machine, *shape, dtype=torch.float32):
@@ -25,6 +54,8 @@ def int8_layer(machine):
 
 
 def fused_int8_layer(machine):
+    if not has("residual"):
+        return int8_layer(machine) | {"input_act": "gelu_tanh"}
     return int8_layer(machine) | {
         "input_act": "rms_norm", "input_act_weight": machine.randn(256), "input_act_eps": 0.5,
         "residual": machine.randn(2, 3, 48), "residual_scale": machine.randn(48),

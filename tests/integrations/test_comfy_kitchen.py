@@ -14,9 +14,18 @@ import archkiln as ak
 from archkiln.checks.attention import error
 from archkiln.emulator.driver import StandInHip
 from archkiln.integrations import comfy
+from archkiln.integrations.comfy.selection import selection
 from archkiln.runtime.driver import DeviceInfo
 from archkiln.runtime.module import module_of
-from integrations.comfy_calls import CALLS, FALLING_THROUGH, codes, int8_layer, svdquant_layer
+from integrations.comfy_calls import (
+    CALLS,
+    FALLING_THROUGH,
+    codes,
+    has,
+    int8_layer,
+    needs,
+    svdquant_layer,
+)
 from support.machines import Machine, open_machine
 
 DIRECT_CUDA = "COMFY_KITCHEN_SVDQUANT_DIRECT_CUDA"
@@ -43,11 +52,11 @@ def copied(arguments):
 
 def test_every_registered_op_has_a_call_here():
     ours = set(ck.list_backends()[comfy.NAME]["capabilities"])
-    assert ours | {"int8_linear_modulated"} == set(CALLS)
+    assert ours ^ set(filter(has, CALLS)) <= {"int8_linear_modulated"}  # HIP keeps its own
     assert ours <= set(ck.list_backends()["eager"]["capabilities"])
 
 
-@pytest.mark.parametrize("op", CALLS)
+@pytest.mark.parametrize("op", list(filter(has, CALLS)))
 def test_the_registry_gives_us_the_call_and_we_agree_with_eager(kernels, op):
     make, tolerance = CALLS[op]
     arguments = make(kernels)
@@ -84,7 +93,7 @@ def test_results_match_comfy_kitchens_fakes(kernels, op):
     assert names
 
 
-@pytest.mark.parametrize("case", FALLING_THROUGH)
+@pytest.mark.parametrize("case", list(filter(has, FALLING_THROUGH)))
 def test_what_we_refuse_falls_through(kernels, case):
     op, change, reason = FALLING_THROUGH[case]
     arguments = CALLS[op][0](kernels)
@@ -119,9 +128,10 @@ def test_int8_tensors(kernels, convrot):
     against_eager(kernels, lambda: linear(x, weight, bias), 0.015)
     against_eager(kernels, lambda: torch.addmm(bias, x[0], weight.t()), 0.015)
 
-    row, norm = kernels.randn(1, 1, 256), kernels.randn(256)
-    fused = layouts.TensorWiseINT8Layout.fused_rms_modulated
-    against_eager(kernels, lambda: fused(x, weight, bias, norm, 1e-6, row), 0.015)
+    if has("int8_linear_rms_modulated"):
+        row, norm = kernels.randn(1, 1, 256), kernels.randn(256)
+        fused = layouts.TensorWiseINT8Layout.fused_rms_modulated
+        against_eager(kernels, lambda: fused(x, weight, bias, norm, 1e-6, row), 0.015)
 
 
 @pytest.mark.parametrize("unsigned", [False, True])
@@ -186,6 +196,16 @@ def test_cpu_tensors_and_gradients_are_not_ours():
             assert chosen("int8_linear", layer) == "eager"
 
 
+@pytest.mark.parametrize("op", [op for op in CALLS if op.endswith("_")])
+def test_an_in_place_op_refuses_a_tensor_that_requires_grad(kernels, op):
+    arguments = CALLS[op][0](kernels)
+    before = copied(arguments)
+    for name in [name for name, value in arguments.items() if torch.is_tensor(value)]:
+        with torch.enable_grad(), pytest.raises(RuntimeError, match="inference-only"):
+            getattr(ck, op)(**arguments | {name: arguments[name].clone().requires_grad_() * 1})
+    torch.testing.assert_close(arguments, before, rtol=0, atol=0)
+
+
 @pytest.mark.gpu
 def test_a_weight_on_another_device_is_not_ours(gpu):
     layer = int8_layer(gpu)
@@ -202,21 +222,23 @@ def test_an_unserved_device_falls_through_with_a_warning():
         with module_of().using(unserved, for_host=True):
             with pytest.warns(UserWarning, match="no code for gfx906"):
                 assert ck.int8_linear(**layer).isfinite().all()
-            assert not ck.sol_attn_is_available(torch.device("cpu"))
+            assert not ck.int8_attention_is_available(torch.device("cpu"))
+            assert not has("sol_attn_chunked") or not ck.sol_attn_is_available(torch.device("cpu"))
         assert not machine.emulator.launches
 
 
 def test_enabling_twice_and_disabling_twice(kernels):
     layer = int8_layer(kernels)
     comfy.disable()
-    before = (ck.registry.selection_state()[0], dict(vars(ck)), dict(os.environ))
+    before = (tuple(selection().priority), dict(vars(ck)), dict(os.environ))
     for _ in range(2):
         comfy.enable()
-        assert ck.registry.selection_state()[0] == (comfy.NAME, *before[0])
+        assert tuple(selection().priority) == (comfy.NAME, *before[0])
+        assert vars(ck).keys() == before[1].keys()
         assert (chosen("int8_linear", layer), os.environ[DIRECT_CUDA]) == (comfy.NAME, "0")
     for _ in range(2):
         comfy.disable()
-        assert (ck.registry.selection_state()[0], vars(ck), os.environ) == before
+        assert (tuple(selection().priority), vars(ck), os.environ) == before
         assert chosen("int8_linear", layer) != comfy.NAME
     with pytest.raises(ck.BackendNotFoundError), ck.use_backend(comfy.NAME):
         pass
@@ -241,10 +263,11 @@ def test_dense_attention_which_bypasses_the_registry(kernels):
     assert torch.equal(ck.int8_attention_from_prequantized(quantized), expected)
 
 
+@needs("sol_attn_chunked")
 def test_chunked_sol_attention_which_bypasses_the_registry(kernels):
     chunks, rope = kernels.randn(70, 3 * 64).split(64), kernels.randn(70, 8, 2, 2).float()
     rest = (70, 1, rope, list(kernels.randn(2, 64)))
-    assert ck.sol_attn_is_available(rope.device, 64)
+    assert ck.sol_attn_is_available(rope.device, *[64] * has("head_dim"))
     found = ck.sol_attn_chunked(iter(chunks), *rest, tau=1.3)
     assert all(map(torch.equal, found, ak.sol_attn_chunked(chunks, *rest, tau=1.3)))
 
@@ -253,7 +276,7 @@ def test_the_bypasses_obey_the_registrys_switches(monkeypatch):
     comfy.disable()
     monkeypatch.setattr(comfy.bypasses, "_originals", {})
     for name in ("sol_attn_chunked", "int8_attention"):
-        monkeypatch.setattr(ck, name, lambda *arguments, **options: "theirs")
+        monkeypatch.setattr(ck, name, lambda *arguments, **options: "theirs", raising=False)
     comfy.enable()
     q = torch.randn(1, 1, 4, 64)
     chunked = (None, 70, 1, q, [q[0, 0, 0]] * 2)

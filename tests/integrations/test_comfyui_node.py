@@ -3,13 +3,13 @@
 import runpy
 from pathlib import Path
 
-import comfy_kitchen as ck
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from archkiln.checks.attention import TOLERANCE, error
 from archkiln.integrations import comfy
+from archkiln.integrations.comfy.selection import selection
 
 PACK = runpy.run_path(str(Path(__file__).parents[2] / "examples/comfyui/__init__.py"))
 NODE = PACK["NODE_CLASS_MAPPINGS"]["UseArchkiln"]
@@ -107,4 +107,4 @@ def test_the_backend_switch():
     model = Patcher()
     for backend in (True, False):
         assert patched(model, backend, "off") is model
-        assert (comfy.NAME in ck.registry.selection_state()[0]) == backend
+        assert (comfy.NAME in selection().priority) == backend

@@ -7,6 +7,7 @@ import comfy_kitchen
 from archkiln.integrations.comfy import bypasses, int8_ops, low_bit_ops, norm_ops
 from archkiln.integrations.comfy.constraints import NAME as NAME
 from archkiln.integrations.comfy.constraints import constraints_of
+from archkiln.integrations.comfy.selection import selection
 
 
 def enable() -> None:
@@ -16,6 +17,8 @@ def enable() -> None:
     """
     registry = comfy_kitchen.registry
     ops = {**int8_ops.OPS, **low_bit_ops.OPS, **norm_ops.OPS}
+    known = registry.list_backends()["eager"]["capabilities"]  # fewer in older versions
+    ops = {name: op for name, op in ops.items() if name in known}
     if registry.get_constraints("hip", "int8_linear_modulated") is not None:
         del ops["int8_linear_modulated"]  # theirs is fused, where ours makes one more pass
     functions = SimpleNamespace(**{name: op.run for name, op in ops.items()})
@@ -33,4 +36,4 @@ def disable() -> None:
 
 
 def _other_backends() -> list[str]:
-    return [name for name in comfy_kitchen.registry.selection_state()[0] if name != NAME]
+    return [name for name in selection().priority if name != NAME]

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from archkiln.integrations.comfy.constraints import NAME
+from archkiln.integrations.comfy.selection import selection
 from archkiln.integrations.devices import objection, untraced, where_of
 from archkiln.ops import int8_attention as dense
 from archkiln.ops import sol_chunked
 
 # Unless this is 0, SVDQuant layers call comfy-kitchen's CUDA module directly.
 _DIRECT_CUDA = "COMFY_KITCHEN_SVDQUANT_DIRECT_CUDA"
+_SOL_HEAD_DIM = 128
 
 _originals: dict[str, Any] = {}
 _variables_set: set[str] = set()
@@ -26,8 +28,10 @@ _variables_set: set[str] = set()
 
 def redirect() -> None:
     for function in _REPLACEMENTS:
-        _originals.setdefault(function.__name__, getattr(comfy_kitchen, function.__name__))
-        setattr(comfy_kitchen, function.__name__, function)
+        # Programs test for a function by its name, so none is added to a version that lacks it.
+        if original := getattr(comfy_kitchen, function.__name__, None):
+            _originals.setdefault(function.__name__, original)
+            setattr(comfy_kitchen, function.__name__, function)
     gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
     all_served = not any(objection("scaled_mm_svdquant_w4a4", gpu) for gpu in gpus)
     if all_served and _DIRECT_CUDA not in os.environ:
@@ -37,15 +41,15 @@ def redirect() -> None:
 
 def restore() -> None:
     for function in _REPLACEMENTS:
-        if getattr(comfy_kitchen, function.__name__) is function:
-            setattr(comfy_kitchen, function.__name__, _originals[function.__name__])
+        if vars(comfy_kitchen).get(name := function.__name__) is function:
+            setattr(comfy_kitchen, name, _originals[name])
     while _variables_set:
         os.environ.pop(_variables_set.pop(), None)
 
 
 @untraced
 def _serves(op: str, device: Any, head_dim: int | None = None) -> bool:
-    priority, _, disabled, preferred = comfy_kitchen.registry.selection_state()
+    priority, _, disabled, preferred = selection()
     if NAME in disabled or (preferred != NAME and (preferred or NAME not in priority)):
         return False
     device = torch.device("cuda" if device is None else device)
@@ -78,9 +82,10 @@ def int8_attention_from_prequantized(quantized: Any) -> Any:
     return _originals["int8_attention_from_prequantized"](quantized)
 
 
-def sol_attn_is_available(device: Any = None, head_dim: int = 128) -> Any:
+def sol_attn_is_available(device: Any = None, head_dim: int = _SOL_HEAD_DIM) -> Any:
+    size = () if head_dim == _SOL_HEAD_DIM else (head_dim,)  # a parameter only from 0.2.43
     ours = _serves("sol_attn", device, head_dim)
-    return ours or _originals["sol_attn_is_available"](device, head_dim)
+    return ours or _originals["sol_attn_is_available"](device, *size)
 
 
 def sol_attn_chunked(

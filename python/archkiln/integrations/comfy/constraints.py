@@ -28,6 +28,7 @@ class Op:
 
     run: Callable[..., Any]
     case: Callable[..., Case]
+    in_place: bool = False
 
 
 def require(condition: bool, reason: str) -> None:
@@ -56,7 +57,9 @@ def _rule(op: Op, arguments: Mapping[str, Any]) -> Any:
     described, device = [], None
     for name, value in arguments.items():
         if isinstance(value, Tensor):
-            if value.requires_grad and torch.is_grad_enabled():
+            # comfy-kitchen's torch ops turn grad off before they ask, and leave it to its
+            # backends to refuse an in-place call.
+            if value.requires_grad and (op.in_place or torch.is_grad_enabled()):
                 return ValidationResult.fail(name, "archkiln has no backward pass")
             if device is None:
                 device = value.device

@@ -40,5 +40,5 @@ _ROPES = [
 
 OPS = {
     **{f.__name__: Op(f, partial(_adaln_case, f)) for f in (adaln.adaln, adaln.rms_adaln)},
-    **{f.__name__: Op(f, partial(_rope_case, f)) for f in _ROPES},
+    **{f.__name__: Op(f, partial(_rope_case, f), f.__name__.endswith("_")) for f in _ROPES},
 }
