@@ -7,6 +7,7 @@ dispatch, so the two cannot disagree.
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import pairwise
@@ -17,19 +18,57 @@ from archkiln.names import suggest
 # The codes of float types are the same in every module; src/device/types.h repeats their order.
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
 
+# What else an axis may call a type, by its size in bytes.
+_TYPE_NAMES = {
+    1: r"(float|b?f|fp|u?int|[ius])8(_\w+)?|(e4m3|e5m2|e3m4|e8m0)\w*",
+    2: r"(b?f|fp|u?int|[ius])16|half",
+    4: r"(t?f|fp|u?int|[ius])32|single",
+    8: r"(float|fp?|u?int|[ius])64",
+}
+
+
+class Word(int):
+    """The code of a word that an axis takes, other than those of DTYPE_CODES."""
+
+    spelling: str
+
+
+class WordAxis(str):
+    """The name of such an axis. Its codes count from 0, so they say nothing of a type's size."""
+
+    words: tuple[Word, ...]
+
+
+def _bytes_of(dtype: int) -> int:
+    if not isinstance(dtype, Word):
+        return 4 if dtype == DTYPE_CODES["float32"] else 2
+    for size, pattern in _TYPE_NAMES.items():
+        if re.fullmatch(pattern, dtype.spelling):
+            return size
+    raise ValueError(
+        f"bytes_of cannot tell the size of {dtype.spelling!r}. Name the type as torch does, such "
+        "as float8_e4m3fn, or write the sizes out with `if` and `else`"
+    )
+
+
 FUNCTIONS: dict[str, Callable[..., int]] = {
     "ceil_div": lambda a, b: -(-a // b),
     "round_up": lambda a, b: -(-a // b) * b,
     "min": lambda a, b: min(a, b),
     "max": lambda a, b: max(a, b),
-    "bytes_of": lambda dtype: 4 if dtype == DTYPE_CODES["float32"] else 2,
+    "bytes_of": _bytes_of,
 }
 _CPP_INFIX: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.And: "&&", ast.Or: "||",
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
 }  # fmt: skip
 _CPP_CALLS: dict[type, str] = {ast.FloorDiv: "floor_div", ast.Mod: "floor_mod"}
-_LARGEST_CONSTANT = 2**62
+# Every step after parsing recurses, and a `let` that is used twice doubles the tree.
+_MOST_CHARACTERS, _MOST_PARTS, _MOST_DEPTH = 100_000, 5_000, 100
+_TOO_LARGE = (
+    f"the expression is too large: with each `let` written out it may have {_MOST_PARTS} parts, "
+    f"{_MOST_DEPTH} deep. Simplify it"
+)
 _TRUTH_VALUED = (ast.Compare, ast.BoolOp)
 
 Number = int | float
@@ -40,10 +79,7 @@ class Expression:
 
     def __init__(self, source: str | Number | ast.expr) -> None:
         if isinstance(source, str):
-            try:
-                source = _normalize(ast.parse(" ".join(source.split()), mode="eval").body)
-            except SyntaxError as error:
-                raise ValueError(f"{source!r} is not an expression ({error.msg})") from None
+            source = _parse(source)
         self.tree = source if isinstance(source, ast.expr) else ast.Constant(source)
 
     @cached_property
@@ -65,6 +101,11 @@ class Expression:
         """Replace names, and work out whatever that settles."""
         return Expression(_fold(self.tree, values))
 
+    def require_small(self) -> Expression:
+        """For the result of `bind`, whose size is the product of what went in."""
+        _require_small(self.tree, 1)
+        return self
+
     def cpp(self, name: Callable[[str], str]) -> str:
         """C++ over int64_t, given the C++ for each name."""
         return _cpp(self.tree, name)
@@ -81,10 +122,35 @@ def any_of(*parts: Expression) -> Expression:
     return Expression(ast.BoolOp(ast.Or(), [part.tree for part in parts])).bind({})
 
 
+def _parse(text: str) -> ast.expr:
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError(_TOO_LARGE)
+    try:
+        tree = _normalize(ast.parse(" ".join(text.split()), mode="eval").body)
+    except SyntaxError as error:
+        raise ValueError(f"{text!r} is not an expression ({error.msg})") from None
+    except (RecursionError, MemoryError):  # how Python's parser says that it is too deep
+        raise ValueError(_TOO_LARGE) from None
+    # With room, so that whatever passed `require_small` can be read back from its text.
+    _require_small(tree, 1.5)
+    return tree
+
+
+def _require_small(tree: ast.expr, room: float) -> None:
+    waiting, parts = [(tree, 1)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        if (parts := parts + 1) > _MOST_PARTS * room or depth > _MOST_DEPTH * room:
+            raise ValueError(_TOO_LARGE)
+        if isinstance(node, ast.Constant) and not abs(Expression(node).constant) < 2**63:
+            raise ValueError("a number in the expression does not fit 64 bits")
+        waiting += [(n, depth + 1) for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr)]
+
+
 def _normalize(node: ast.expr) -> ast.expr:
     """Check a parsed tree, and spell out chained comparisons, `in` and powers."""
     match node:
-        case ast.Constant(value=int() | float() as value) if abs(value) <= _LARGEST_CONSTANT:
+        case ast.Constant(value=int() | float() as value) if abs(value) < 2**63:
             return node
         case ast.Constant(value=str() as value):
             raise ValueError(f"write the value {value!r} without quotes")
@@ -105,7 +171,8 @@ def _normalize(node: ast.expr) -> ast.expr:
         case ast.Compare(
             left, [ast.In() | ast.NotIn() as op], [ast.Tuple(items) | ast.List(items)]
         ):
-            equal = [_normalize(ast.Compare(left, [ast.Eq()], [item])) for item in items]
+            left = _normalize(left)
+            equal: list[ast.expr] = [ast.Compare(left, [ast.Eq()], [_normalize(i)]) for i in items]
             member = ast.BoolOp(ast.Or(), equal)
             return member if isinstance(op, ast.In) else ast.UnaryOp(ast.Not(), member)
         case ast.Compare(left, ops, rest) if all(type(op) in _CPP_INFIX for op in ops):
@@ -152,6 +219,8 @@ def _fold(node: ast.expr, values: Mapping[str, Number | Expression]) -> ast.expr
             )
         case ast.UnaryOp(unary, operand):
             result = settle(_APPLY[type(unary)], lambda a: ast.UnaryOp(unary, a), operand)
+        case ast.Call(ast.Name(id="bytes_of"), [dtype]):
+            result = _size_of(_fold(dtype, values))
         case ast.Call(ast.Name(id=name) as function, arguments):
             result = settle(FUNCTIONS[name], lambda *a: ast.Call(function, list(a), []), *arguments)
         case ast.IfExp(condition, body, orelse):
@@ -162,6 +231,21 @@ def _fold(node: ast.expr, values: Mapping[str, Number | Expression]) -> ast.expr
         case ast.BoolOp(logic, parts):
             result = _fold_logic(logic, parts, values)
     return result
+
+
+def _size_of(dtype: ast.expr) -> ast.expr:
+    match dtype:
+        case ast.Constant():
+            return ast.Constant(_bytes_of(Expression(dtype).constant))
+        case ast.IfExp(test, body, orelse):
+            return ast.IfExp(test, _size_of(body), _size_of(orelse))
+        case ast.Name(id=WordAxis() as axis):
+            codes: dict[int, list[int]] = {}
+            for word in axis.words:
+                codes.setdefault(_bytes_of(word), []).append(int(word))
+            *others, last = codes
+            return _parse("".join(f"{n} if {axis} in {codes[n]} else " for n in others) + str(last))
+    return ast.Call(ast.Name("bytes_of"), [dtype], [])
 
 
 def _fold_logic(

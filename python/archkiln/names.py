@@ -10,9 +10,14 @@ from archkiln.errors import ArchkilnError
 def suggest(name: str, known: Iterable[str]) -> str:
     """The likely mend for an unknown name, as the end of a message."""
     choices = list(known)
-    close = difflib.get_close_matches(name.lower(), choices, n=1)
+    close = difflib.get_close_matches(name.lower()[:200], choices, n=1)
     listing = f"Known: {', '.join(choices) or 'none'}."
     return f"Did you mean {close[0]!r}? {listing}" if close else listing
+
+
+def shortened(text: str) -> str:
+    """For a message that quotes its input. The cause is at the start, and the mend at the end."""
+    return text if len(text) <= 2000 else f"{text[:1000]} ... {text[-1000:]}"
 
 
 def split_list(texts: str | Iterable[str]) -> list[str]:

@@ -45,7 +45,7 @@ def test_the_search_agrees_with_trying_everything():
         first, second, third = (" and ".join(draw.sample(tests, draw.randint(1, 3))) for _ in "123")
         condition = Expression(f"{first} and not ({second}) and ({third} or d == 0)")
         cases = (dict(zip(axes, c, strict=True)) for c in itertools.product(*axes.values()))
-        found = find_case(condition, axes)
+        found = find_case(axes, condition)
         assert (found is not None) == any(condition.bind(case).constant for case in cases)
         assert found is None or condition.bind(dict.fromkeys(axes, 0) | found).constant
         outcomes.add(found is None)

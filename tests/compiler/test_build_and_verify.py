@@ -206,6 +206,12 @@ def test_damaged_images_are_caught(images, capsys, backend, file):
     assert [found.split(" ")[-1] for found in problems(capsys, images)] == ["again.", "manifest"]
 
 
+def test_an_early_start_that_does_not_wait_is_caught(images, capsys):
+    rewrite_manifest(images, lambda m: wide(m)["builds"]["sm90"].update(early_start=True))
+    (problem,) = problems(capsys, images)
+    assert "on sm90: triple_wide_float32 has early_start, but never calls" in problem
+
+
 def test_an_offset_that_misses_its_fatbin_is_caught(images, capsys):
     def shift(manifest):
         manifest["images"]["triple"]["cuda"]["spans"]["sm90"]["triple_wide_float32"][0] += 8

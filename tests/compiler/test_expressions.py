@@ -84,6 +84,6 @@ def test_the_search_finds_a_case_exactly_when_there_is_one(low, high, multiple, 
         f"k > {low} and ceil_div(k, {divisor}) <= {high} and k % {multiple} == 0"
     )
     exists = any(k % multiple == 0 for k in range(low + 1, high * divisor + 1))
-    case = find_case(condition, {})
+    case = find_case({"k": range(2**31)}, condition)
     assert (case is not None) == exists
     assert case is None or condition.bind(case).constant

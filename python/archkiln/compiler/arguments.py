@@ -1,12 +1,13 @@
 """The arguments of kernels and calls, and the rules that their types imply."""
 
+import ast
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 
 from archkiln.compiler.model import Argument, Rule
 from archkiln.compiler.tables import Scope, Table
-from archkiln.expressions import DTYPE_CODES, Expression, Number, any_of
+from archkiln.expressions import DTYPE_CODES, Expression, Number, Word, WordAxis, any_of
 
 # Element types of pointers: the C++ type and its alignment.
 POINTEES = {
@@ -53,12 +54,22 @@ def with_arguments(table: Table, scope: Scope, arguments: Iterable[Argument]) ->
     for argument in arguments:
         if argument.array:
             arrays.setdefault(argument.array, []).append(argument.name)
-        for name, code in {argument.name: None, **argument.symbols}.items():
-            if widened.setdefault(name, code) != code:
+        for name, meaning in _meanings(argument).items():
+            if widened.setdefault(name, meaning) != meaning:
                 table.fail("args", f"{name!r} would have two meanings. Rename one of them.")
     for array, elements in arrays.items():
         widened[declare(table, "args", f"{array}_alignment", widened)] = _alignment(elements)
     return widened
+
+
+def _meanings(argument: Argument) -> Scope:
+    if argument.is_dtype or not argument.symbols:
+        return {argument.name: None, **argument.symbols}
+    axis = WordAxis(argument.name)
+    axis.words = tuple(map(Word, argument.symbols.values()))
+    for word, spelling in zip(axis.words, argument.symbols, strict=True):
+        word.spelling = spelling
+    return {argument.name: Expression(ast.Name(axis)), **{w.spelling: w for w in axis.words}}
 
 
 def _alignment(names: list[str]) -> Expression:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from math import prod
 from pathlib import Path
 
 from archkiln.compiler.arguments import (
@@ -28,6 +29,8 @@ from archkiln.compiler.tuned import (
 )
 from archkiln.errors import DeclarationError
 from archkiln.expressions import Expression, any_of
+
+_MOST_SCHEDULES, _MOST_INSTANCES = 256, 4096  # of one kernel
 
 
 def load_ops(
@@ -110,6 +113,11 @@ def _kernel(name: str, op: str, table: Table, matrix: Matrix, tuned: list[TunedF
         read_schedule=read,
     )
     kernel = with_tuning(kernel, scope, tuned)
+    instances = len(kernel.schedules) * prod(len(axis.values or ()) for axis in kernel.template)
+    if len(kernel.schedules) > _MOST_SCHEDULES:
+        table.fail("schedules", f"with the tuned ones, there are over {_MOST_SCHEDULES}.")
+    if instances > _MOST_INSTANCES:
+        table.fail("template", f"gives over {_MOST_INSTANCES} instances. Compile in fewer axes.")
     step = Step(kernel, {a.name: Expression(a.name) for a in arguments}, Expression(True))
     return Launch(name, op, table.get("doc", str).strip(), arguments, rules, (step,), {})
 
@@ -150,9 +158,11 @@ def _call(name: str, op: str, table: Table, kernels: dict[str, Kernel], matrix: 
         when = step.expression("when", scope, 1)
         steps.append(Step(kernel, values, when))
         for rule in kernel.rules:
-            bound = Rule(
-                _renamed(rule.reason, values), any_of(when.negated(), rule.condition.bind(values))
-            )
+            try:
+                condition = any_of(when.negated(), rule.condition.bind(values).require_small())
+                bound = Rule(_renamed(rule.reason, values), condition.require_small())
+            except (ValueError, ArithmeticError) as error:
+                step.fail("", f"in the rule {rule.reason!r}: {error}")
             if bound.condition.constant is None:
                 rules.append(bound)
             elif not bound.condition.constant:

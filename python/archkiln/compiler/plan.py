@@ -1,18 +1,19 @@
 """Decide which instances each target gets, and why the others are pruned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import partial
 from itertools import product
 from pathlib import Path
 
-from archkiln.compiler.cases import find_case
+from archkiln.compiler.arguments import LARGEST
+from archkiln.compiler.cases import Domains, find_case, may_hold
 from archkiln.compiler.matrix import MATRIX_FILE, Matrix, Target, load_matrix
 from archkiln.compiler.model import Kernel, Launch, Schedule
 from archkiln.compiler.op_file import load_ops
 from archkiln.compiler.tuned import explaining_misfit, tuned_paths
 from archkiln.errors import DeclarationError
-from archkiln.expressions import Expression, all_of, any_of
+from archkiln.expressions import Expression, Number, all_of, any_of
 from archkiln.names import split_list, suggest
 
 OPS_FOLDER = "src/ops"
@@ -27,6 +28,7 @@ class Build:
     blocks_per_unit: int
     shared_bytes: int
     instruction: str
+    early_start: bool
 
 
 @dataclass
@@ -90,7 +92,12 @@ def make_plan(
             labels = {a.name: label for a, label in zip(kernel.template, values, strict=True)}
             rivals = [Instance(kernel, schedule, labels) for schedule in kernel.schedules]
             for target in targets:
-                _prune(rivals, target, matrix)
+                try:
+                    _prune(rivals, target, matrix)
+                except ArithmeticError as error:
+                    case = f"{_describe(kernel, rivals[0].codes)} on {target.name}"
+                    where = f"{kernel.path}: kernels.{kernel.name}"
+                    raise DeclarationError(f"{where}: with {case}: {error}") from None
             for rival in rivals:
                 if candidates.setdefault(rival.name, rival) is not rival:
                     problem = f"two instances would be called {rival.name}. Rename the schedule."
@@ -143,37 +150,65 @@ def _prune(rivals: list[Instance], target: Target, matrix: Matrix) -> None:
         else:
             offers[schedule.name] = all_of(schedule.can, schedule.when).bind(known)
 
-    axes = {a.name: tuple(a.values.values()) for a in kernel.arguments if a.values}
-    # Leaving out the rules on other names can only keep more instances and ask for more cover.
-    deciding = {*axes, *(name for offer in offers.values() for name in offer.names)}
+    domains = _domains(kernel)
+    # Leaving out the rules on other names is quicker, and can only keep more instances.
+    named = {name for offer in offers.values() for name in offer.names}
+    deciding = named | {argument.name for argument in kernel.arguments if argument.values}
     relevant = (condition for condition in rules.values() if condition.names <= deciding)
     supported = all_of(*relevant, kernel.empty.bind(known).negated())
-
-    def case_where(*conditions: Expression) -> dict[str, int] | None:
-        return _search(all_of(supported, *conditions).text, tuple(axes.items()))
+    possible = partial(may_hold, domains, supported)
 
     kept: list[Schedule] = []
     reached = {}  # for each of those, the calls that it may be chosen for
     for rival in (rival for rival in rivals if rival.schedule.name in offers):
         schedule, offer = rival.schedule, offers[rival.schedule.name]
-        ahead = [s.name for s in kept if not (s.cost and s.variant == schedule.variant)]
-        reach = all_of(offer, *(offers[name].negated() for name in ahead))
-        if case_where(offer) is None:
+        ahead, reach = _reach(schedule, kept, offers)
+        if not possible(offer):
             rival.pruned[target.name] = "no supported call meets its conditions"
-        elif case_where(reach) is None:
+        elif not possible(reach):
             rival.pruned[target.name] = f"always behind {', '.join(ahead)}"
         else:
             rival.builds[target.name] = fit(schedule, target, known)
             kept.append(schedule)
             reached[schedule.name] = reach
 
-    if (gap := case_where(any_of(*(offers[s.name] for s in kept)).negated())) is not None:
+    unserved = any_of(*(offers[s.name] for s in kept)).negated()
+    gap = find_case(domains, supported, unserved, *rules.values()) if possible(unserved) else None
+    if gap is not None:
+        gap = {name: value for name, value in gap.items() if name in named}
         raise DeclarationError(
             f"{kernel.path}: kernels.{kernel.name}.schedules: no schedule serves "
             f"{_describe(kernel, rivals[0].codes | gap)} on {target.name}. "
             "Add one, widen a `when`, or refuse the case under `requires`."
         )
-    _apply_tuning({r.schedule.name: r for r in rivals}, reached, target, known, case_where)
+    _apply_tuning({r.schedule.name: r for r in rivals}, reached, target, known, possible)
+
+
+def _domains(kernel: Kernel) -> Domains:
+    domains: dict[str, Sequence[int] | None] = {}
+    for argument in kernel.arguments:
+        least = -(2**63) if argument.kind == "integer" else 0
+        numbers = range(least, LARGEST.get(argument.kind, 2**63 - 1) + 1)
+        codes = tuple((argument.values or {}).values())
+        domains[argument.name] = None if argument.kind == "float" else codes or numbers
+    return domains | {"units": range(1, 2**31)}
+
+
+def _reach(
+    schedule: Schedule, earlier: list[Schedule], offers: dict[str, Expression]
+) -> tuple[list[str], Expression]:
+    """The schedules that can take calls from this one, and the calls that it may be chosen for.
+
+    Once one of its own variant has a call, only costs decide, whatever lies between the two.
+    """
+    ahead, siblings, conditions = [], [], [offers[schedule.name]]
+    for other in earlier:
+        if other.cost and other.variant == schedule.variant:
+            siblings.append(offers[other.name])
+        else:
+            ahead.append(other.name)
+            conditions.append(any_of(offers[other.name].negated(), *siblings))
+    return ahead, all_of(*conditions)
 
 
 def _apply_tuning(
@@ -181,7 +216,7 @@ def _apply_tuning(
     reached: dict[str, Expression],
     target: Target,
     known: dict[str, int],
-    case_where: Callable[..., dict[str, int] | None],
+    possible: Callable[..., bool],
 ) -> None:
     """Build what a tuned rule can reach, and prune what the rules always replace."""
     kernel = next(iter(rivals.values())).kernel
@@ -192,7 +227,7 @@ def _apply_tuning(
             continue
         new, earlier = rivals[rule.new], taken.setdefault(rule.old, [])
         applies = all_of(rule.when, new.schedule.can).bind(known)
-        if case_where(reached[rule.old], applies, any_of(*earlier).negated()) is None:
+        if not possible(reached[rule.old], applies, any_of(*earlier).negated()):
             continue
         with explaining_misfit():
             # A rule overrides the schedule's own `needs`, which is a preference, as `when` is.
@@ -204,20 +239,16 @@ def _apply_tuning(
         if not rule.max_cost_percent:
             earlier.append(applies)
     for name, lost in taken.items():
-        if lost and name not in used and case_where(reached[name], any_of(*lost).negated()) is None:
+        if lost and name not in used and not possible(reached[name], any_of(*lost).negated()):
             del rivals[name].builds[target.name]
             rivals[name].pruned[target.name] = "tuned rules always replace it"
             rivals[name].replaced.add(target.name)
 
 
-@cache
-def _search(text: str, axes: tuple[tuple[str, tuple[int, ...]], ...]) -> dict[str, int] | None:
-    """Most targets and template values ask the same questions."""
-    return find_case(Expression(text).bind({}), dict(axes))
-
-
-def _describe(kernel: Kernel, case: dict[str, int]) -> str:
-    labels = {(a.name, c): label for a in kernel.arguments for label, c in (a.values or {}).items()}
+def _describe(kernel: Kernel, case: Mapping[str, Number]) -> str:
+    labels: dict[tuple[str, Number], str] = {
+        (a.name, c): label for a in kernel.arguments for label, c in (a.values or {}).items()
+    }
     return ", ".join(f"{n}={labels.get((n, v), v)}" for n, v in case.items()) or "any call"
 
 
@@ -241,4 +272,5 @@ def fit(schedule: Schedule, target: Target, known: dict[str, int]) -> Build:
             f"Add one of {', '.join(sorted(traits))} to `instructions`."
         )
     blocks = int(schedule.blocks_per_unit.bind(known).constant)
-    return Build(sized["threads"], blocks, sized["shared_bytes"], required[0])
+    early = target.backend == "cuda" and bool(schedule.early_start.bind(known).constant)
+    return Build(sized["threads"], blocks, sized["shared_bytes"], required[0], early)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from math import prod
 
 from archkiln.compiler.arguments import declare, read_rules, with_lets
 from archkiln.compiler.matrix import Matrix
@@ -16,7 +17,7 @@ _VARIANT_KEYS = (
     "tensor_maps", "candidates",
 )  # fmt: skip
 _SCHEDULE_KEYS = ("variant", "needs", "targets", "when")
-_MOST_VALUES = 64
+_MOST_VALUES, _MOST_CANDIDATES = 64, 2**16
 
 
 def read_schedules(kernel: Table, read: Callable[[str, Table], Schedule]) -> tuple[Schedule, ...]:
@@ -48,6 +49,8 @@ def read_candidates(variant: Table, matrix: Matrix) -> tuple[Family, ...]:
             known[name] = None
         needs = table.expression("needs", dict.fromkeys(matrix.features), 1)
         families.append(Family(needs, values))
+    if sum(prod(map(len, family.values.values())) for family in families) > _MOST_CANDIDATES:
+        variant.fail("candidates", f"gives over {_MOST_CANDIDATES} combinations. List fewer.")
     return tuple(families)
 
 

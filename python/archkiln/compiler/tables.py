@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from archkiln.errors import DeclarationError
 from archkiln.expressions import FUNCTIONS, Expression, Number
-from archkiln.names import suggest
+from archkiln.names import shortened, suggest
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,6 +20,10 @@ else:
     import tomli as tomllib
 
 FORMAT = 1
+_MOST_CHARACTERS, _MOST_ENTRIES, _MOST_DEPTH = 2**20, 1024, 16
+_TOO_DEEP = f"tables and lists are nested deeper than the limit of {_MOST_DEPTH}."
+_KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+_LONG_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{_MOST_DEPTH}}}")
 _TYPE_NAMES = {
     str: "a string", int: "an integer", float: "a number", bool: "true or false",
     list: "a list", dict: "a table",
@@ -96,13 +100,17 @@ class Table:
     @classmethod
     def read(cls, path: Path) -> Table:
         try:
-            table = cls(path, "", tomllib.loads(path.read_text(encoding="utf-8-sig")))
+            table = cls(path, "", tomllib.loads(_text_of(path)))
         except UnicodeDecodeError:
             raise DeclarationError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise DeclarationError(f"{path}: not valid TOML: {error}") from None
+        except ValueError as error:
+            raise DeclarationError(f"{path}: not valid TOML: {shortened(str(error))}") from None
+        except RecursionError:
+            raise DeclarationError(f"{path}: {_TOO_DEEP}") from None
         except OSError as error:
             raise DeclarationError(f"{path}: {error.strerror}") from None
+        for key, value in table.items.items():
+            table._require_small(key, value, 1)
         if (version := table.get("format", int, FORMAT)) != FORMAT:
             table.fail("format", f"this archkiln reads format {FORMAT}, not {version}. Upgrade it.")
         return table
@@ -112,7 +120,8 @@ class Table:
         return ".".join(part for part in (self.where, shown) if part)
 
     def fail(self, key: str, problem: str) -> NoReturn:
-        raise DeclarationError(f"{self.path}: {self.key_path(key)}: {problem}")
+        place = shortened(self.key_path(key))
+        raise DeclarationError(f"{self.path}: {place}: {shortened(problem)}")
 
     def allow(self, *keys: str) -> None:
         for key in self.items:
@@ -178,9 +187,27 @@ class Table:
             parsed = Expression(source)
             for name in sorted(parsed.names):
                 self.choice(key, name, "name", scope)
-            return parsed.bind({name: value for name, value in scope.items() if value is not None})
-        except (ValueError, ZeroDivisionError) as error:
+            values = {name: value for name in parsed.names if (value := scope[name]) is not None}
+            return parsed.bind(values).require_small()
+        except (ValueError, ArithmeticError) as error:
             self.fail(key, str(error))
+
+    def _require_small(self, key: str, value: Any, depth: int) -> None:
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            self.fail(key, "the number does not fit 64 bits.")
+        if not isinstance(value, list | dict):
+            return
+        if depth > _MOST_DEPTH:
+            self.fail(key, _TOO_DEEP)
+        if len(value) > _MOST_ENTRIES:
+            self.fail(key, f"has {len(value)} entries, over the limit of {_MOST_ENTRIES}.")
+        if isinstance(value, list):
+            for item in value:
+                self._require_small(key, item, depth + 1)
+        else:
+            inner = Table(self.path, self.key_path(key), value)
+            for name, item in value.items():
+                inner._require_small(name, item, depth + 1)
 
     def _typed(self, key: str, value: Any, kind: type[T]) -> T:
         if type(value) is not kind:
@@ -188,3 +215,14 @@ class Table:
             mend = " Remove the quotes." if quoted else ""
             self.fail(key, f"expected {_TYPE_NAMES[kind]}, found {value!r}.{mend}")
         return value
+
+
+def _text_of(path: Path) -> str:
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(_MOST_CHARACTERS + 1)
+    if len(text) > _MOST_CHARACTERS:
+        raise DeclarationError(f"{path}: longer than the limit of {_MOST_CHARACTERS} characters.")
+    # The parser's memory grows with the square of a dotted key's length.
+    if _LONG_KEY.search(text):
+        raise DeclarationError(f"{path}: {_TOO_DEEP}")
+    return text

@@ -1,6 +1,5 @@
 """Check finished fat binaries against the manifest that ships with them."""
 
-import json
 import struct
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +12,11 @@ from elftools.common.exceptions import ELFError
 from archkiln.compiler.binaries import WAVE_LANES, KernelCode, read_kernels, split_image
 from archkiln.compiler.toolchain import cuda_tool, llvm_tool
 from archkiln.errors import ArchkilnError
-from archkiln.runtime.manifest import MANIFEST_FILE, TIMES_FILE, Manifest
+from archkiln.runtime.manifest import MANIFEST_FILE, TIMES_FILE, Manifest, read_json
 
 _FATBIN_MAGIC = b"\x50\xed\x55\xba\1\0"  # with its version; then the header's size and the rest's
 _REGISTER_GRANULE = 8
+_AWAIT_PREVIOUS_KERNEL = "ACQBULK"  # what griddepcontrol.wait compiles to
 
 
 @dataclass
@@ -72,7 +72,7 @@ def verify(manifest: Manifest, *, unread: Collection[str] = ()) -> Report:
     # A wheel packed from images that were compiled elsewhere has no times.
     package: Any = manifest.folder.parent
     times = package / TIMES_FILE
-    seconds = json.loads(times.read_bytes()) if times.is_file() else {}
+    seconds = read_json(times) if times.is_file() else {}
     with ThreadPoolExecutor() as pool:
         rows = list(pool.map(lambda job: _check_target(manifest, seconds, *job), work))
     return Report(rows, problems + [f"{r.op} on {r.target}: {p}" for r in rows for p in r.problems])
@@ -130,6 +130,8 @@ def kernel_faults(kernel: KernelCode, build: dict[str, Any], limits: dict[str, i
         opcode.startswith(tuple(build["instruction"].split("|"))) for opcode in kernel.opcodes
     ):
         faults.append(f"has no {build['instruction']} instruction")
+    if build.get("early_start") and not kernel.opcodes[_AWAIT_PREVIOUS_KERNEL]:
+        faults.append("has early_start, but never calls ak::await_previous_kernel()")
     if kernel.spills or kernel.scratch_bytes:
         faults.append(f"has {kernel.spills} spills and {kernel.scratch_bytes} bytes of scratch")
     if kernel.max_threads != build["threads"]:

@@ -24,6 +24,7 @@ from archkiln.errors import BuildError, ImageError
 from archkiln.runtime.manifest import MANIFEST_FILE, Manifest
 
 _OLD_MANYLINUX = {"1": "2_5", "2010": "2_12", "2014": "2_17"}
+_MOST_BYTES, _MOST_METADATA_BYTES = 2**29, 2**24  # of one file
 _GPU_LIBRARIES = re.compile(
     r"(lib)?(torch|c10|cu(da|blas|dnn|fft|rand|solver|sparse)|nv(cuda|rtc|jit|idia)|nccl"
     r"|amd(hip|_comgr)|hip|hsa|roc|rccl|miopen)",
@@ -35,8 +36,12 @@ _GPU_LIBRARIES = re.compile(
 def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as wheel:
+            for member in wheel.infolist():
+                most = _MOST_METADATA_BYTES if ".dist-info/" in member.filename else _MOST_BYTES
+                if member.file_size > most:
+                    raise ImageError(f"{path}: {member.filename} unpacks to over {most} bytes")
             yield wheel
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, csv.Error) as error:
         raise ImageError(f"{path} is not a whole wheel: {error}") from None
 
 
@@ -72,8 +77,11 @@ def _record_faults(wheel: zipfile.ZipFile) -> list[str]:
         if algorithm not in ("sha256", "sha384", "sha512"):
             faults.append(f"{name} was added: RECORD has no hash of it")
             continue
-        digest = urlsafe_b64encode(new_hash(algorithm, wheel.read(name)).digest())
-        if digest.rstrip(b"=").decode() != expected:
+        hashed = new_hash(algorithm)
+        with wheel.open(name) as file:
+            while piece := file.read(2**20):
+                hashed.update(piece)
+        if urlsafe_b64encode(hashed.digest()).rstrip(b"=").decode() != expected:
             faults.append(f"{name} was altered: its hash is not the one in RECORD")
     return faults
 

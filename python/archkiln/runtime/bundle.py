@@ -24,6 +24,7 @@ _DEVICE = "hipv4-amdgcn-amd-amdhsa--"
 
 _COMPRESSED_MAGIC = b"CCOB\2\0\1\0"  # with the version, and zstd as the method
 _COMPRESSED_HEADER = struct.Struct("<8sII8s")  # then the file's size, the plain size and a hash
+_MOST_PLAIN_BYTES = 2**29
 
 
 def write_bundle(code_objects: Mapping[str, bytes]) -> bytes:
@@ -70,6 +71,11 @@ def decompress_bundle(file: bytes) -> bytes:
     if not file.startswith(_COMPRESSED_MAGIC):
         raise ImageError("not a compressed clang offload bundle")
     try:
-        return zstd.decompress(file[_COMPRESSED_HEADER.size :])
-    except zstd.ZstdError as error:
+        size = min(_COMPRESSED_HEADER.unpack_from(file)[2], _MOST_PLAIN_BYTES)
+        stream = zstd.ZstdDecompressor()
+        plain: bytes = stream.decompress(file[_COMPRESSED_HEADER.size :], size + 1)
+    except (zstd.ZstdError, struct.error) as error:
         raise ImageError(f"the offload bundle is damaged: {error}") from None
+    if len(plain) != size or not stream.eof:
+        raise ImageError(f"the offload bundle is damaged: it does not unpack to {size} bytes")
+    return plain

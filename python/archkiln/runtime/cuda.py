@@ -26,6 +26,17 @@ class CudaDriver(Driver):
         number = self.result(c_int, "cuDriverGetVersion")
         return f"{number // 1000}.{number % 1000 // 10}"
 
+    def _objection(self, compiler: str) -> str:
+        # A driver runs the machine code of every release of its own major version, and of earlier.
+        needed, version = int(compiler.split()[-1].partition(".")[0]), self.version()
+        if int(version.partition(".")[0]) >= needed:
+            return super()._objection(compiler)
+        return (
+            f"this build's code is from {compiler}, which needs a driver for CUDA {needed} or "
+            f"later, and {self.source} supports CUDA {version}. Upgrade the driver"
+            + (", or install the +cu12 wheel" if version.startswith("12.") else "")
+        )
+
     def device_count(self) -> int:
         self.call("cuInit", 0)
         return self.result(c_int, "cuDeviceGetCount")

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 from archkiln.errors import DriverError
@@ -31,6 +32,7 @@ class Driver(ABC):
 
     def __init__(self, library: Any, source: str) -> None:
         self.library, self.source = library, source
+        self.objection = cache(self._objection)
 
     @abstractmethod
     def version(self) -> str: ...
@@ -57,6 +59,15 @@ class Driver(ABC):
 
     def addresses(self) -> dict[str, int]:
         return {name: self._address(name) for name in self.launch_functions}
+
+    def _objection(self, compiler: str) -> str:
+        """Why it cannot run what a compiler, such as "nvcc 13.0", made. Or ""."""
+        try:
+            self.addresses()
+            self.symbol(self.capture_mode_function)
+        except DriverError as error:
+            return str(error)
+        return ""
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:

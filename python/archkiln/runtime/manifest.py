@@ -10,16 +10,29 @@ from typing import TYPE_CHECKING, Any
 
 from archkiln.errors import ImageError
 from archkiln.expressions import Expression, Number
+from archkiln.names import shortened
 
 if TYPE_CHECKING:
     import zipfile
     from pathlib import Path
+
+    from archkiln.runtime.driver import Driver
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_FORMAT = 2  # also covers what an extension and this runtime say to each other
 # Beside the folder of images, since it alone differs between two builds of one commit.
 TIMES_FILE = "compile_seconds.json"
 _REINSTALL = "Install the wheel again."
+_MOST_JSON_BYTES = 2**24
+# What readers rely on. A list holds any number of its item, and "*" stands for every key.
+_SHAPE = {
+    "commit": str, "compilers": {"*": str}, "cross_run": bool, "features": [str],
+    "left_out": {"*": str}, "ops": [str], "schedules": [str],
+    "targets": [{"name": str, "backend": str, "arch": str, "features": [str], "serves": [str]}],
+    "functions": {"*": {"ops": [str], "arguments": dict, "rules": list}},
+    "instances": [{"name": str, "op": str, "builds": dict}],
+    "images": {"*": {"*": {"file": str, "bytes": int, "crc32": int}}},
+}  # fmt: skip
 
 _parsed = cache(Expression)
 
@@ -27,24 +40,21 @@ _parsed = cache(Expression)
 class Manifest:
     def __init__(self, folder: Path | zipfile.Path) -> None:
         self.folder = folder
-        try:
-            self.data: dict[str, Any] = json.loads(self._read(MANIFEST_FILE))
-        except ValueError as error:
-            raise ImageError(
-                f"{folder / MANIFEST_FILE} is damaged ({error}). {_REINSTALL}"
-            ) from None
+        self.data: dict[str, Any] = read_json(folder / MANIFEST_FILE)
         if (found := self.data.get("format", 1)) != MANIFEST_FORMAT:
             raise ImageError(
-                f"{folder / MANIFEST_FILE} has format {found}, and this archkiln reads format "
+                f"{folder / MANIFEST_FILE} has format {found!r}, and this archkiln reads format "
                 f"{MANIFEST_FORMAT}. Build that package again with this archkiln."
             )
+        if key := _misfit(self.data, _SHAPE):
+            raise ImageError(f"{folder / MANIFEST_FILE} is damaged at {key[1:]}. {_REINSTALL}")
         self.targets: list[dict[str, Any]] = self.data["targets"]
 
     def image(self, op: str, backend: str) -> bytes:
         """As a driver takes it. Checked first, since one given a truncated image may crash."""
         entry = self.data["images"][op][backend]
-        data = self._read(entry["file"])
         path = self.folder / entry["file"]
+        data = _read(path, entry["bytes"])
         if len(data) != entry["bytes"]:
             raise ImageError(f"{path} has {len(data)} bytes, not {entry['bytes']}. {_REINSTALL}")
         if zlib.crc32(data) != entry["crc32"]:
@@ -75,10 +85,20 @@ class Manifest:
         cause = f" (the build left it out: {left_out})" if left_out else ""
         return f"this build has no code for {arch}{cause}; it serves {served}"
 
+    def serving(self, driver: Driver, arch: str) -> tuple[dict[str, Any] | None, str]:
+        """The target that runs on such a device under this driver, or None and why not."""
+        if (target := self.target_serving(arch)) is None:
+            return None, self.why_not_served(arch)
+        reason = driver.objection(self.data["compilers"][target["backend"]])
+        return None if reason else target, reason
+
     def rules(self, function: str) -> list[tuple[str, Expression]]:
-        return [
-            (reason, _parsed(text)) for reason, text in self.data["functions"][function]["rules"]
-        ]
+        rules = self.data["functions"][function]["rules"]
+        try:
+            return [(reason, _parsed(text)) for reason, text in rules]
+        except (ValueError, TypeError) as error:
+            problem = f"has a bad rule for {function} ({shortened(str(error))})"
+            raise ImageError(f"{self.folder / MANIFEST_FILE} {problem}. {_REINSTALL}") from None
 
     @staticmethod
     def holds(rule: Expression, values: Mapping[str, Number]) -> bool:
@@ -106,13 +126,43 @@ class Manifest:
                 return f"{reason} ({', '.join(shown)})".removesuffix(" ()")
         return ""
 
-    def _read(self, name: str) -> bytes:
-        try:
-            return (self.folder / name).read_bytes()
-        except OSError:
-            raise ImageError(
-                f"{self.folder / name} is missing or unreadable. {_REINSTALL}"
-            ) from None
+
+def read_json(path: Path | zipfile.Path) -> dict[str, Any]:
+    try:
+        data = json.loads(_read(path, _MOST_JSON_BYTES))
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise ImageError(f"{path} is damaged ({error}). {_REINSTALL}") from None
+    if not isinstance(data, dict):
+        raise ImageError(f"{path} is damaged (it holds no object). {_REINSTALL}")
+    return data
+
+
+def _read(path: Path | zipfile.Path, most: int) -> bytes:
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            while len(data) <= most and (piece := file.read(2**20)):
+                data += piece
+    except OSError:
+        raise ImageError(f"{path} is missing or unreadable. {_REINSTALL}") from None
+    if len(data) > most:
+        raise ImageError(f"{path} has more than {most} bytes. {_REINSTALL}")
+    return bytes(data)
+
+
+def _misfit(value: Any, shape: Any) -> str:
+    """The path to the first value that is not of its shape, or ""."""
+    if type(value) not in (shape, type(shape)):
+        return " "
+    if isinstance(shape, list):
+        inner = [(index, item, shape[0]) for index, item in enumerate(value)]
+    elif isinstance(shape, dict):
+        keys = value if "*" in shape else shape
+        inner = [(key, value.get(key), shape.get("*") or shape[key]) for key in keys]
+    else:
+        return ""
+    faults = (f".{key}{rest}".rstrip() for key, *pair in inner if (rest := _misfit(*pair)))
+    return next(faults, "")
 
 
 @lru_cache(maxsize=2**14)
