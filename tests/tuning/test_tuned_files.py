@@ -13,7 +13,7 @@ from archkiln.expressions import Expression
 from archkiln.tuning.candidates import find_candidates
 from archkiln.tuning.dispatch import Dispatch, evaluate
 from archkiln.tuning.ranges import fit_range
-from archkiln.tuning.record import toml_text
+from archkiln.tuning.record import toml_text, with_comments
 from archkiln.workloads import WORKLOADS
 from support.machines import MANIFEST
 from support.projects import edit, toy_project
@@ -153,3 +153,15 @@ def test_a_device_name_stays_text(name):
 
 def test_every_op_has_a_workload():
     assert sorted(WORKLOADS) == MANIFEST.data["ops"]
+
+
+def test_comments_outlast_a_rewrite():
+    def text(*whens):
+        rules = [{"replace": "a", "when": when} for when in whens]
+        return toml_text({"runs": {}, "kernels": {"k": {"schedules": {}, "rules": rules}}})
+
+    old = text("m == '#'", "m == 2").replace("[[", "# Decode\n[[", 1).replace('2"', '2"  # gone')
+    new = text("m == 0", "m == '#'")
+    assert with_comments(new, "") == new
+    expected = new.replace("""when = "m == '""", """# Decode\nwhen = "m == '""") + "# gone\n"
+    assert with_comments(new, old) == expected

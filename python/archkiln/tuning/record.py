@@ -1,6 +1,8 @@
 """A tuned file's content: new rules in front of those that it had, written as TOML."""
 
 import json
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
@@ -14,6 +16,7 @@ Json = dict[str, Any]
 _HEADING = """\
 # Written by `archkiln tune`. Where op.toml chooses `replace`, the first rule that holds runs `use`.
 # Times are microseconds for the whole call, with cold caches."""
+_CODE_AND_COMMENT = re.compile(r"""((?:"(?:[^"\\]|\\.)*"|'[^']*'|[^#])*)(.*)""")
 
 
 def rule_of(finding: Finding, races: Races, run: str) -> Json:
@@ -92,6 +95,25 @@ def toml_text(content: Json) -> str:
         sections += [(f"[[kernels.{name}.rules]]", rule) for rule in kernel["rules"]]
     blocks = ("\n".join([heading, *_pairs(items)]) for heading, items in sections)
     return "\n\n".join(blocks) + "\n"
+
+
+def with_comments(text: str, old: str) -> str:
+    """Each of the old text's comments goes above its line, or to the end if that line is gone."""
+    lines = text.splitlines()
+    places = {line.strip(): index for index, line in enumerate(lines)}
+    counts = Counter(line.strip() for line in lines)
+    above: dict[int, list[str]] = defaultdict(list)
+    waiting: list[str] = []
+    for line in old.splitlines():
+        code, comment = (part.strip() for part in _CODE_AND_COMMENT.findall(line)[0])
+        if comment and comment not in _HEADING.splitlines():
+            waiting.append(comment)
+        # A line that several rules have does not tell which is meant, so the next one is asked.
+        if code and counts[code] < 2:
+            above[places.get(code, len(lines))] += waiting
+            waiting = []
+    above[len(lines)] += waiting
+    return "\n".join(x for index, line in enumerate([*lines, ""]) for x in (*above[index], line))
 
 
 def _pairs(items: Json) -> list[str]:

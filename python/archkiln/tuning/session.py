@@ -26,7 +26,7 @@ from archkiln.names import parse_shapes, suggest
 from archkiln.tuning.candidates import describe, find_candidates, instance_of, template_codes
 from archkiln.tuning.images import ImageCache
 from archkiln.tuning.races import Card, Clock, Races, build_images, modelled_microseconds
-from archkiln.tuning.record import Json, merged, rule_of, toml_text
+from archkiln.tuning.record import Json, merged, rule_of, toml_text, with_comments
 from archkiln.tuning.search import Search
 from archkiln.tuning.workload import load_workload
 
@@ -91,7 +91,8 @@ class Session:
         written = settings.write and (bool(findings) or (settings.fresh and path.is_file()))
         if written and content["kernels"]:
             self._plan(target, [*others, Table(path, "", content)])  # the next build can use it
-            replace_file(path, toml_text(content))
+            before = path.read_text(encoding="utf-8-sig") if old else ""
+            replace_file(path, with_comments(toml_text(content), before))
         elif written:
             path.unlink(missing_ok=True)
 
