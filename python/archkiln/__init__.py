@@ -10,6 +10,7 @@ from pkgutil import get_data
 from typing import TYPE_CHECKING, Any
 
 from archkiln.errors import ArchkilnError, DriverError, ImageError, UnsupportedError
+from archkiln.runtime.extension import guard_extension as _guard_extension
 
 if TYPE_CHECKING:
     from archkiln.public import *  # noqa: F403
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 __all__ = ["ArchkilnError", "DriverError", "ImageError", "UnsupportedError"]
 
 _SUBMODULES = ("checkpoints", "emulator", "integrations", "launch", "nn", "ops", "reference")
+# Python locks a submodule before its package, and these packages import their submodules. So two
+# threads that entered one by different submodules would deadlock, and each is imported first.
+_BUILT_ON = {"nn": ["ops"], "checkpoints": ["ops", "nn"]}
+
+_guard_extension(__name__, __path__)  # noqa: F405
 
 
 @cache
@@ -32,8 +38,12 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version(__name__)
     if name not in _homes() and name not in _SUBMODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = _homes().get(name, f"{__name__}.{name}")
+    package = home.split(".")[1]
     try:
-        module = import_module(_homes().get(name, f"{__name__}.{name}"))
+        for first in (*_BUILT_ON.get(package, ()), package):
+            import_module(f"{__name__}.{first}")
+        module = import_module(home)
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -1,8 +1,9 @@
 """The launch path and its failures, under stand-in drivers. No pointer here is ever read."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -86,6 +87,18 @@ def test_first_launches_from_many_threads():
     assert len(driver.launches) == 128
 
 
+def test_a_second_thread_cannot_take_over_the_emulator():
+    def enter():
+        with ak.emulator.device("gfx1030"):
+            return module_of().describe(-1).arch
+
+    with ThreadPoolExecutor(1) as pool:
+        with ak.emulator.device("gfx1201"):
+            assert "another thread" in str(pool.submit(enter).exception())
+            assert module_of().describe(-1).arch == "gfx1201"
+        assert pool.submit(enter).result() == "gfx1030"
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_unsupported_device_beside_a_good_one(order, monkeypatch, capsys):
     good, bad = (0, 1)[::order]
@@ -114,7 +127,7 @@ def test_an_unsupported_device_beside_a_good_one(order, monkeypatch, capsys):
         ("cuInit", "cuInit"),
         (
             "cuModuleLoadData",
-            r"cannot load quantize_int8.* built with nvcc 1\d.*supports CUDA 12\.4",
+            r"cannot load quantize_int8.* built with nvcc 1\d.*supports CUDA 13\.2",
         ),
         ("cuFuncSetAttribute", "cannot load quantize_int8"),
         ("cuCtxPushCurrent_v2", "cuCtxPushCurrent"),
@@ -153,6 +166,32 @@ def test_a_runtime_that_is_too_old_says_what_it_lacks():
         del driver.library.hipGetDevicePropertiesR0600
         with pytest.raises(ak.DriverError, match=r"has no hipGetDevicePropertiesR0600: .* ROCm 6"):
             linear()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "version", "lacking", "reason"),
+    [
+        ("nvcc 13.0", 12090, "", "needs a driver for CUDA 13 .* CUDA 12.9.* the .cu12 wheel$"),
+        ("nvcc 12.9", 11080, "", "needs a driver for CUDA 12 .* CUDA 11.8. Upgrade the driver$"),
+        ("nvcc 12.9", 12000, "cuLaunchKernelEx", "has no cuLaunchKernelEx"),
+        ("nvcc 12.9", 12000, "", "^$"),
+        ("nvcc 13.1", 13000, "", "^$"),
+    ],
+)
+def test_supports_info_and_the_launch_agree_about_an_old_driver(
+    monkeypatch, capsys, compiler, version, lacking, reason
+):
+    monkeypatch.setitem(MANIFEST.data["compilers"], "cuda", compiler)
+    with using(StandInCuda((9, 0), version=version)) as driver:
+        vars(driver.library).pop(lacking, None)
+        answer = ak.supports("int8_linear", device=0)
+        assert re.search(reason, answer.reason)
+        with nullcontext() if answer else pytest.raises(ak.UnsupportedError, match=reason):
+            linear()
+    assert len(driver.launches) == (2 if answer else 0)
+    monkeypatch.setattr(discovery, "open_driver", {"hip": hip(), "cuda": driver}.get)
+    (device,) = run_json(capsys, "info")[1]["drivers"]["cuda"]["devices"]
+    assert (device["target"], device["reason"]) == ("sm90" if answer else None, answer.reason)
 
 
 def test_nothing_is_launched_unless_every_step_can_be():

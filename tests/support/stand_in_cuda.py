@@ -14,14 +14,14 @@ ERROR_NAME = ctypes.create_string_buffer(b"CUDA_ERROR_PLANTED")
 class StandInCuda(cuda.CudaDriver):
     """Device i has the context 100 + i. `failing` maps a function to the status it returns."""
 
-    def __init__(self, *capabilities):
+    def __init__(self, *capabilities, version=13020):
         self.capabilities, self.failing = capabilities, {}
         self.stack, self.retained, self.images, self.functions = [], [], [], []
         self.launches, self.tensor_maps = [], []
         number, pointer, wide = POINTER(c_int), POINTER(c_void_p), POINTER(c_uint64)
         table = {
             "cuInit": (lambda flags: None, c_uint),
-            "cuDriverGetVersion": (lambda out: put(out, 12040), number),
+            "cuDriverGetVersion": (lambda out: put(out, version), number),
             "cuDeviceGetCount": (lambda out: put(out, len(capabilities)), number),
             "cuDeviceGet": (put, number, c_int),
             "cuDeviceGetName": (

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import platform
+import subprocess
+import sys
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from archkiln.commands.output import Outcome
@@ -24,11 +27,7 @@ def run(options: argparse.Namespace) -> Outcome:
     from archkiln.runtime.module import module_of
 
     manifest = module_of().manifest
-    problems = []
-    try:
-        import_module("archkiln.launch")
-    except ImportError as error:
-        problems.append(f"the extension does not load: {error}")
+    problems = _extension_problems()
     for op, images in manifest.data["images"].items():
         for backend in images:
             try:
@@ -73,20 +72,33 @@ def run(options: argparse.Namespace) -> Outcome:
     return Outcome(data, "\n".join(lines), ok=not problems)
 
 
+def _extension_problems() -> list[str]:
+    """In a process of its own, since a damaged library can end the one that loads it."""
+    code = "import sys; sys.path = sys.argv[1:]; import archkiln.launch"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *sys.path], capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode == 0:
+        return []
+    cause = done.stderr.strip().rpartition("\n")[2]
+    if done.returncode != 1:
+        file = getattr(find_spec("archkiln.launch"), "origin", "it")
+        cause = f"{file} ends the process with status {done.returncode}. Install the wheel again."
+    return [f"the extension does not load: {cause}"]
+
+
 def _driver(backend: str, manifest: Manifest) -> dict[str, Any]:
     from archkiln.runtime import discovery
 
     try:
         driver = discovery.open_driver(backend)
         found = [driver.describe(ordinal) for ordinal in range(driver.device_count())]
-        driver.addresses()
         version = driver.version()
     except DriverError as error:
         return {"error": str(error), "devices": []}
     devices = []
     for info in found:
-        target = manifest.target_serving(info.arch)
-        reason = "" if target else manifest.why_not_served(info.arch)
+        target, reason = manifest.serving(driver, info.arch)
         name = target["name"] if target else None
         devices.append({"name": info.name, "arch": info.arch, "target": name, "reason": reason})
     return {"library": driver.source, "version": version, "devices": devices}

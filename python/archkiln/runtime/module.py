@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from archkiln.errors import DriverError, UnsupportedError
 from archkiln.expressions import Number
 from archkiln.names import suggest
-from archkiln.runtime.discovery import default_driver
+from archkiln.runtime.discovery import default_driver, torch_backend
 from archkiln.runtime.driver import DeviceInfo, Driver
 from archkiln.runtime.manifest import Manifest
 
@@ -44,7 +44,7 @@ class KernelModule:
         self._drivers: dict[bool, Driver] = {}  # by whether it serves host memory
         self._devices: dict[tuple[Driver, int], OpenDevice] = {}
         self._images: dict[tuple[str, str], ctypes.Array[ctypes.c_char]] = {}
-        self._lock = threading.RLock()
+        self._lock, self._redirecting = threading.RLock(), threading.RLock()
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -63,18 +63,21 @@ class KernelModule:
             raise UnsupportedError(f"there is no device {index}: {driver.source} has {count}")
         return driver.describe(ordinal)
 
+    def serving(self, index: int) -> tuple[dict[str, Any] | None, str]:
+        """The target that runs on a device, or None and why not. Creates no context."""
+        return self.manifest.serving(self._locate(index)[0], self.describe(index).arch)
+
     def open(self, index: int, function: str = "archkiln") -> OpenDevice:
+        driver, ordinal = key = self._locate(index)
         with self._lock:
-            driver, ordinal = key = self._locate(index)
             if key not in self._devices:
-                info = self.describe(index)
-                target = self.manifest.target_serving(info.arch)
+                target, reason = self.serving(index)
                 if target is None:
-                    self.raise_unsupported(index, function, self.manifest.why_not_served(info.arch))
-                position = self.manifest.targets.index(target)
+                    self.raise_unsupported(index, function, reason)
+                position, units = self.manifest.targets.index(target), self.describe(index).units
                 context, addresses = driver.context(ordinal), driver.addresses()
                 self._devices[key] = OpenDevice(
-                    driver, target, ordinal, position, info.units, context, addresses
+                    driver, target, ordinal, position, units, context, addresses
                 )
             return self._devices[key]
 
@@ -117,15 +120,18 @@ class KernelModule:
     @contextmanager
     def using(self, driver: Driver, *, for_host: bool = False) -> Iterator[None]:
         """Send launches to another driver: those on GPUs, or those on device -1."""
+        if not self._redirecting.acquire(blocking=False):
+            raise DriverError("another thread is in the emulator, which serves one at a time")
         before = self._drivers
         self._drivers = before | {for_host: driver}
-        self._extension._forget_devices()
         try:
+            self._extension._forget_devices()
             yield
         finally:
             self._drivers = before
             if driver not in before.values():
                 self._devices = {k: v for k, v in self._devices.items() if k[0] is not driver}
+            self._redirecting.release()
             self._extension._forget_devices()
 
     @contextmanager
@@ -169,10 +175,7 @@ class KernelModule:
     def _locate(self, index: int) -> tuple[Driver, int]:
         if index == HOST and self.serves_host:
             return self._drivers[True], 0
-        with self._lock:
-            if False not in self._drivers:
-                self._drivers[False] = _process_driver()
-            return self._drivers[False], index
+        return self._drivers.get(False) or _process_driver(), index
 
     def _name(self, index: int) -> str:
         return f"device {index} ({self.describe(index)})"
@@ -185,7 +188,31 @@ class KernelModule:
         return self._images[op, backend]
 
 
-_process_driver = cache(default_driver)
+class _TorchWatch:
+    """Extensions keep the devices that they opened, so that a launch need not ask. This import
+    hook finds no module: it only makes them ask again once torch has brought its runtime."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "torch.version":
+            for package in list(_modules):
+                if extension := sys.modules.get(f"{package}.launch"):
+                    extension._forget_devices()
+
+
+def _process_driver() -> Driver:
+    """A choice made before torch was imported ends there, since its tensors need its runtime."""
+    backend = torch_backend()
+    with _choosing:
+        if backend not in _chosen:
+            _chosen[backend] = default_driver()
+            if "torch" not in sys.modules:
+                sys.meta_path.insert(0, _TorchWatch)
+        return _chosen[backend]
+
+
+_choosing = threading.Lock()
+_chosen: dict[str | None, Driver] = {}  # by torch's backend at the time
 _modules: dict[str, KernelModule] = {}
 
 

@@ -58,14 +58,13 @@ def supports(
     kind, _, number = str(0 if device is None else device).rpartition(":")
     if target is not None:
         arch = target_name(str(target))
+        serving = module.manifest.target_serving(arch)
+        reason = "" if serving else module.manifest.why_not_served(arch)
     elif (kind or number) != "cuda" and (kind or not number.lstrip("-").isdecimal()):
         return Support(f"{device} is not a CUDA or ROCm device, so no kernel runs there")
     else:
         try:
-            arch = module.describe(0 if number == "cuda" else int(number)).arch
+            serving, reason = module.serving(0 if number == "cuda" else int(number))
         except ArchkilnError as error:
             return Support(str(error))
-    serving = module.manifest.target_serving(arch)
-    if serving is None:
-        return Support(module.manifest.why_not_served(arch))
-    return Support(module.manifest.objection(op, serving, codes))
+    return Support(reason or module.manifest.objection(op, serving, codes))

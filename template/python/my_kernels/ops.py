@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from archkiln.ops.placement import GPU, off_gpu
+from archkiln.ops.placement import GPU, Placement, off_gpu
 from archkiln.ops.registry import torch_op
 from archkiln.ops.tensors import float_code
 from my_kernels import launch, reference
@@ -16,7 +16,9 @@ def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
 @torch_op("leaky_relu", fake=lambda x, slope: x.new_empty(x.shape))
 def _leaky_relu(x: Tensor, slope: float) -> Tensor:
     count, dtype = x.numel(), float_code("leaky_relu", "x", x.dtype)
-    place = GPU if x.is_cuda else off_gpu("leaky_relu", x, "my_kernels", count=count)
+    place: Placement | None = GPU
+    if not x.is_cuda:
+        place = off_gpu("leaky_relu", x, "my_kernels", count=count, slope=slope, dtype=dtype)
     if place is None:
         return reference.leaky_relu(x, slope)
     x, device = x.contiguous(), x.get_device()
