@@ -121,6 +121,40 @@ def test_models_that_look_at_their_weights_still_run(scheme):
         quantize(encoder, scheme)
 
 
+class PeekingThroughVariables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.passed = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.listed = nn.ModuleList([nn.Linear(64, 64)])
+        self.blocks = nn.ModuleList([mlp()])
+
+    def forward(self, x):
+        for layer in self.listed:
+            x = x * layer.weight[0]
+        for block in self.blocks:
+            x = x * block.down.weight[0, 0]
+        return self._scaled(self.called(x), self.passed)
+
+    def _scaled(self, x, layer):
+        return x * layer.weight[0]
+
+
+def test_a_weight_that_is_read_through_a_variable_stays_in_float():
+    report = quantize(PeekingThroughVariables(), "int8")
+    assert list(report.quantized) == ["called", "blocks.0.up"]
+
+
+def test_layoutlm_uses_linear_layers_as_tables():
+    from transformers import LayoutLMv3Config, LayoutLMv3Model
+
+    config = LayoutLMv3Config(
+        vocab_size=8, hidden_size=48, coordinate_size=8, shape_size=8, num_hidden_layers=1,
+        num_attention_heads=2, intermediate_size=64, visual_embed=False,
+    )  # fmt: skip
+    report = quantize(LayoutLMv3Model(config), "int8")
+    assert list(report.skipped) == [f"encoder.rel_pos_{axis}bias" for axis in ("", "x_", "y_")]
+
+
 def test_hooks_and_modes_stay():
     model, calls = mlp().train(), []
     model.down.eval()

@@ -1,11 +1,9 @@
 """Which layers of a model can be swapped for quantized ones, and how."""
 
-import dis
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import MethodType
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torch import nn
 
 from archkiln.nn.offloading import device_hook, is_offloaded, place_like
+from archkiln.nn.weight_reads import reads_weight
 from archkiln.runtime.module import module_of
 from archkiln.runtime.support import Support, supports
 
@@ -121,7 +120,7 @@ class Layers:
                 owner: type = type(parent)
                 if is_offloaded(parent) and device_hook(parent).place_submodules:
                     return f"it is offloaded as a part of {owner.__name__}"
-                if path[depth:] in _weights_read_by(owner):
+                if reads_weight(owner, path[depth:]):
                     return f"{owner.__name__} reads its weight directly"
         return ""
 
@@ -136,50 +135,3 @@ class Layers:
             parent, _, attribute = alias.rpartition(".")
             setattr(self.modules[parent], attribute, new)
             self.modules[alias] = new
-
-
-@cache
-def _weights_read_by(kind: type) -> frozenset[tuple[str, ...]]:
-    """Each path in a `self.<path>.weight` of forward, or of a method that it leads to.
-
-    nn.MultiheadAttention never calls its out_proj, and no list could name every such class.
-    """
-    paths, seen, waiting = set(), set(), ["forward"]
-    while waiting:
-        method = waiting.pop()
-        if method in seen:
-            continue
-        seen.add(method)
-        functions = (inspect.unwrap(vars(base).get(method)) for base in kind.__mro__)  # type: ignore[arg-type]
-        for function in filter(inspect.isfunction, functions):
-            chains = _attribute_chains(function)
-            waiting += [chain[0] for chain in chains if chain]
-            if "int8" in function.__code__.co_names:
-                continue  # It expects quantized layers, as T5 does.
-            for chain in chains:
-                if "weight" in chain and chain[-1] not in ("device", "is_cuda"):
-                    paths.add(tuple(chain[: chain.index("weight")]))
-    return frozenset(paths)
-
-
-def _attribute_chains(function: Any) -> list[list[str]]:
-    """["a", "0", "b"] for each `self.a[0].b`."""
-    chains: list[list[str]] = []
-    chain: list[str] | None = None
-    for step in dis.get_instructions(function):
-        # From Python 3.13 one instruction can name two variables.
-        value = (
-            step.argval[-1]
-            if "FAST" in step.opname and isinstance(step.argval, tuple)
-            else step.argval
-        )
-        if value == "self":
-            chains.append(chain := [])
-        elif chain is not None and (
-            step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            or (step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) is int)
-        ):
-            chain.append(str(value))
-        elif step.opname not in ("EXTENDED_ARG", "BINARY_SUBSCR") and step.argrepr != "[]":
-            chain = None
-    return chains
