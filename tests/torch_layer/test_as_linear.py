@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 from safetensors.torch import load, load_file, save
@@ -39,14 +40,13 @@ MAKERS = {
     "full precision": lambda linear: having(Int8.from_float(linear, True, 16), full_precision=True),
     "svdquant": lambda linear: SVDQuant.from_float(linear, 8),
     "unsigned": lambda linear: SVDQuant.from_float(linear, 8, act_unsigned=True),
-    "routed": lambda linear: having(
-        SVDQuant.from_float(linear, 8), preferred_route="w4a4", act_unsigned=False
-    ),
+    "routed": lambda linear: having(SVDQuant.from_float(linear, 8), preferred_route="w4a4"),
     "w4a16": W4A16.from_float,
     "g_idx": reordered,
     "split": split,
 }
-KINDS = ["convrot", "full precision", "svdquant", "w4a16", "g_idx", "split"]
+FUSED = ["convrot", "svdquant", "w4a16", "g_idx", "split"]
+KINDS = [*FUSED, "full precision"]  # whose last bits are torch's, and change with the shape
 
 
 def made(kind, dtype=torch.bfloat16, device="cpu"):
@@ -183,7 +183,7 @@ def test_a_layer_runs_after_a_cast_to_float32(kind):
     assert torch.equal(layer.float()(x), expected)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", FUSED)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_shapes_and_the_keyword_of_linear(device, kind, dtype):
     layer, x = made(kind, torch.float16, device), torch.randn(6, 128, device=device).to(dtype)
@@ -196,7 +196,7 @@ def test_the_shapes_and_the_keyword_of_linear(device, kind, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:.*(performance drop|batching rule)")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", FUSED)
 def test_vmap(device, kind):
     layer, x = made(kind, device=device), torch.randn(2, 3, 128, device=device).bfloat16()
     torch.testing.assert_close(torch.vmap(layer)(x), torch.stack([layer(part) for part in x]))
@@ -217,6 +217,19 @@ def test_what_a_layer_cannot_take_is_named(kind):
     for given, message in refused:
         with pytest.raises((ak.UnsupportedError, TypeError), match=message):
             layer(given)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("buffers", [False, True])
+def test_offloading(tmp_path, kind, buffers):
+    model, x = nn.Sequential(made(kind)), torch.randn(3, 128).bfloat16()
+    expected = model(x)
+    forms = [
+        accelerate.cpu_offload(copy.deepcopy(model), "cpu", buffers),
+        accelerate.disk_offload(copy.deepcopy(model), tmp_path, "cpu", buffers),
+    ]
+    for form in forms:
+        assert torch.equal(form(x), expected)
 
 
 def addresses(layer):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -94,10 +94,11 @@ class Int8Linear(QuantizedLinear):
                 raise TypeError(f"a full_precision Int8Linear takes no {next(iter(options))}")
             weight, bias = self.dequantize(x.dtype)
             return nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+        buffers: dict[str, Any] = self._buffers  # Module.__getattr__ is slow
         return int8_linear(
             x,
             self.weight,
-            cast(Tensor, self._buffers["weight_scale"]),  # Module.__getattr__ is slow
+            buffers["weight_scale"],
             self.bias,
             convrot=self.convrot,
             convrot_groupsize=self.convrot_groupsize,

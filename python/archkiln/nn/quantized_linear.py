@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, is_autocast_enabled, nn, strided
+from torch import Tensor, nn, strided
+from torch._C import _is_any_autocast_enabled
 
 from archkiln.errors import UnsupportedError
 from archkiln.ops.tensors import FLOAT_CODES, mismatch
@@ -23,9 +24,10 @@ def accepted(layer: nn.Module, x: Tensor | None) -> Tensor:
             f"{type(layer).__name__}: the kernels read dense rows, but x is "
             + ("nested; pass x.values()" if x.is_nested else f"{x.layout}; pass x.to_dense()")
         )
-    kind = "cuda" if x.is_cuda else "cpu"
-    if is_autocast_enabled(kind) and x.dtype in FLOAT_CODES and not x.is_meta:
-        return x.to(torch.get_autocast_dtype(kind))
+    if _is_any_autocast_enabled() and x.dtype in FLOAT_CODES and not x.is_meta:
+        kind = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return x.to(torch.get_autocast_dtype(kind))
     return x
 
 

@@ -22,7 +22,7 @@ class SplitLinear(nn.Module):
         self.linears = nn.ModuleList(parts)
 
     def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
-        runs = accepted(self, input if x is None else x).split(self.widths, -1)
+        runs = accepted(self, input if x is None else x).split_with_sizes(self.widths, -1)
         first, *rest = (linear(run) for linear, run in zip(self.linears, runs, strict=True))
         total: Tensor = sum(rest, first)
         return total

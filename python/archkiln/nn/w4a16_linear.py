@@ -255,7 +255,7 @@ def _mixed_product(
         # Each row is brought within ±1, which keeps float16's precision without its narrow range.
         peaks = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True).clamp_min(_SMALLEST_PEAK)
         out = w4a16_linear((x / peaks).half(), qweight, scales, zeros, None, *rest)
-        return out * peaks if bias is None else torch.addcmul(bias.flatten().float(), out, peaks)
+        return out * peaks if bias is None else torch.addcmul(bias.flatten(), out, peaks)
     if scales.dtype is not torch.bfloat16:
         scales, zeros = scales.bfloat16(), None if zeros is None else zeros.bfloat16()
     return w4a16_linear(x.bfloat16(), qweight, scales, zeros, bias, *rest).to(x.dtype)

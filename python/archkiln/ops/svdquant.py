@@ -86,9 +86,9 @@ def check_input_side(
     """Returns the rank."""
     check_vector(op, "smooth", smooth, k, device)
     shape = lora_down.shape
-    if len(shape) != 2:
+    if len(shape) != 2 or shape[0] != k or lora_down.device != device:
         raise mismatch(op, "lora_down", f"floats [{k}, R] on {device}", lora_down)
-    check_matrix(op, "lora_down", lora_down, (k, shape[1]), device)
+    float_code(op, "lora_down", lora_down.dtype)
     return shape[1]
 
 

@@ -1,6 +1,5 @@
 """The whole SVDQuant layer in one call, by the fastest route for the target and shape."""
 
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -23,7 +22,7 @@ from archkiln.ops.tensors import (
 from archkiln.reference import svdquant as reference
 
 _OP = "svdquant_linear"
-route_code = partial(axis_code, _OP, "route", axis_codes("route"))
+_ROUTES = axis_codes("route")
 
 
 def svdquant_linear(
@@ -44,6 +43,10 @@ def svdquant_linear(
     in float16 or bfloat16.
     """
     return _layer(x, wgt, wscales, smooth, lora_down, lora_up, bias, act_unsigned, route)
+
+
+def route_code(route: str) -> int:
+    return _ROUTES[route] if route in _ROUTES else axis_code(_OP, "route", _ROUTES, route)
 
 
 def route_taken(

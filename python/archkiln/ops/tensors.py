@@ -54,7 +54,8 @@ def check_vector(op: str, name: str, vector: Tensor, length: int, device: torch.
     """Returns the code of its type."""
     if vector.numel() != length or vector.device != device:
         raise mismatch(op, name, f"{length} floats on {device}", vector)
-    return float_code(op, name, vector.dtype)
+    code = FLOAT_CODES.get(vector.dtype)
+    return float_code(op, name, vector.dtype) if code is None else code
 
 
 def as_rows(tensor: Tensor, rows: int, width: int) -> tuple[Tensor, int]:
@@ -92,4 +93,5 @@ def check_matrix(
     """Returns the code of its float type."""
     if tensor.shape != shape or tensor.device != device:
         raise mismatch(op, name, f"floats {list(shape)} on {device}", tensor)
-    return float_code(op, name, tensor.dtype)
+    code = FLOAT_CODES.get(tensor.dtype)
+    return float_code(op, name, tensor.dtype) if code is None else code
