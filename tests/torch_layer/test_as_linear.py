@@ -168,6 +168,13 @@ def test_float32_inputs_keep_their_range(anywhere, kind, dtype):
         assert error(row / size, rows[-1]) < 1e-4
 
 
+@pytest.mark.parametrize("kind", ["convrot", "full precision", "svdquant", "w4a16", "g_idx"])
+def test_a_float16_layer_keeps_the_range_of_bfloat16_inputs(anywhere, kind):
+    layer, x = made(kind, torch.float16, anywhere.device), anywhere.randn(3, 128)
+    layer.bias = None
+    assert error(layer(x * 2.0**20) / 2.0**20, layer(x)) < 1e-4
+
+
 def test_a_float16_layer_keeps_its_precision_on_float32_inputs(anywhere):
     layer = made("g_idx", torch.float16, anywhere.device)
     for size in (1, 1e5):
