@@ -112,6 +112,7 @@ def test_a_slow_compile_is_shown_and_fails_nothing(images, capsys):
 
 USE_BESIDE_ARCHKILN = """
 import sys, torch, archkiln as ak, toy.launch
+from archkiln.runtime.module import module_of
 x, out = torch.arange(100.0), torch.zeros(100)
 with ak.emulator.device("gfx1201", package="toy") as gpu, ak.emulator.device("gfx1030") as ours:
     for count in (64, 100):
@@ -119,6 +120,9 @@ with ak.emulator.device("gfx1201", package="toy") as gpu, ak.emulator.device("gf
     ak.quantize_int8_rowwise(x)
 assert [launch.name for launch in gpu.launches] == ["triple_narrow_float32", "triple_wide_float32"]
 assert len(ours.launches) == 1 and torch.equal(out, int(sys.argv[1]) * x + 1)
+with ak.emulator.device("gfx1201", package="toy") as gpu, module_of("toy").pinned("triple.wide"):
+    toy.launch.triple(*map(gpu.address, (x, out)), 64, toy.launch.FLOAT32, device=gpu.index)
+assert gpu.launches[0].name == "triple_wide_float32"
 assert ak.supports("triple", package="toy", target="gfx1201", dtype="float16")
 assert not ak.supports("triple", package="toy", target="gfx1030", dtype="float16")
 assert "not selected" in ak.supports("triple", package="toy", target="sm120").reason

@@ -65,6 +65,7 @@ def test_a_schedule_is_pruned_only_if_unreachable(project, capsys, first, second
         ["m < n", "m > n", "m < 777"],
         ["m + n != 12345 or m < 3 * n"],
         ["ceil_div(m, 128) * n < units", "n > 100 or m > 1000 * n"],
+        ["n // (m // 128) > 3"],
         ["offset > -5"],
         ["slope <= 0", "slope >= 1"],
     ],

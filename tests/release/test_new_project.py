@@ -53,6 +53,21 @@ def test_it_shares_a_process_with_our_ops(site):
     assert "package='fast_relu'" in run(sys.executable, "-c", BESIDE_OURS, PYTHONPATH=site)
 
 
+def test_its_reference_refuses_what_a_rule_does(site):
+    code = """
+import torch, archkiln as ak
+from archkiln.runtime.module import module_of
+from fast_relu.ops import leaky_relu
+functions = module_of("fast_relu").manifest.data["functions"]
+functions["leaky_relu"]["rules"] += [["steep", "slope <= 1"]]
+try:
+    leaky_relu(torch.ones(2), 2.0)
+except ak.UnsupportedError as error:
+    print(error)
+"""
+    assert "steep (slope=2.0)" in run(sys.executable, "-c", code, PYTHONPATH=site)
+
+
 def test_it_is_named_throughout_and_points_at_nothing_of_ours(tmp_path, capsys):
     files = run_json(capsys, "new", tmp_path / "other")[1]["files"]
     assert "python/other/ops.py" in files

@@ -34,10 +34,25 @@ def may_hold(domains: Domains, *conditions: Expression) -> bool:
 
 def find_case(domains: Domains, *conditions: Expression) -> Case | None:
     """Values that do make them all true, if the search meets any."""
-    found = _ask(domains, conditions)
+    whole = all_of(*conditions)
+    # A case that divides by zero is none, unless `and`, `or` or `if` keeps it from getting there.
+    divisors = [Expression(node) for node in _divisors(whole.tree)]
+    return _checked(domains, whole, *divisors) or _checked(domains, whole)
+
+
+def _divisors(tree: ast.expr) -> Iterator[ast.expr]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), divisor):
+                yield divisor
+            case ast.Call(ast.Name(id="ceil_div" | "round_up"), [_, divisor]):
+                yield divisor
+
+
+def _checked(domains: Domains, whole: Expression, *also: Expression) -> Case | None:
+    found = _ask(domains, [whole, *also])
     if found is None or found is _UNDECIDED:
         return None
-    whole = all_of(*conditions)
     floats = sorted(name for name in whole.names if domains[name] is None)
     # The search left the floats open. They are tried at, beside and between the constants.
     constants = (Expression(n).constant for n in ast.walk(whole.tree) if isinstance(n, ast.expr))
