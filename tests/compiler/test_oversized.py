@@ -126,6 +126,15 @@ def test_a_manifests_rule(tmp_path):
         Manifest(tmp_path).objection("f", None, {"m": 1})
 
 
+def test_saved_benchmarks(tmp_path):
+    (tmp_path / "deep.json").write_text("[" * 100_000)
+    with (tmp_path / "long.json").open("wb") as file:
+        file.truncate(2**30)
+    for file in tmp_path.glob("*.json"):
+        error = refusal("bench", "--results", file, "--chart", tmp_path / "a.svg")
+        assert f"{file} is too large or too deep" in error
+
+
 def test_archives_that_unpack_to_more_than_they_should(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
         wheel.writestr("a-1.dist-info/RECORD", b"\n" * 2**25)

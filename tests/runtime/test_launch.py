@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import pytest
+import torch
 
 import archkiln as ak
 from archkiln.compiler.binaries import read_kernels, split_image
 from archkiln.emulator.driver import StandInHip
 from archkiln.runtime import discovery
 from archkiln.runtime.driver import DeviceInfo
-from archkiln.runtime.module import module_of
+from archkiln.runtime.module import module_of, use_served_gpu
 from support.machines import MANIFEST
 from support.projects import run_json
 from support.stand_in_cuda import StandInCuda
@@ -119,6 +120,20 @@ def test_an_unsupported_device_beside_a_good_one(order, monkeypatch, capsys):
     assert drivers["hip"]["devices"][good]["target"] == "gfx1100"
     assert "no code for gfx90c" in drivers["hip"]["devices"][bad]["reason"]
     assert "no code for sm75" in drivers["cuda"]["devices"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("arches", "used"),
+    [("gfx90c gfx1100 gfx1201", 1), ("gfx1100 gfx90c", 0), ("gfx90c gfx90c", 0)],
+)
+def test_the_commands_take_the_first_gpu_that_is_served(monkeypatch, arches, used):
+    current = [0]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", arches.split().__len__)
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    with using(hip(*arches.split())):
+        use_served_gpu()
+    assert current[-1] == used
 
 
 @pytest.mark.parametrize(

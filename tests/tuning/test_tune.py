@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 
 from archkiln.compiler.tables import Table
+from archkiln.errors import ArchkilnError
 from archkiln.expressions import Expression
 from archkiln.tuning.search import Search
 from archkiln.tuning.session import Session, Settings
@@ -135,6 +136,25 @@ def test_without_the_promise_a_close_result_is_accepted(project):
     edit(project / OP, "same_bits = true\n", "")
     edit(project / OP, "per_thread = [1] }", "per_thread = [1], defect = [3] }")
     assert tune(project, clocks.narrow_always_wins)["written"]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ("leaky_relu, leaky_relu(x)", "`draw` calls leaky_relu"),
+        ("lambda x: x.copy_(leaky_relu(x)), x", "writes to an input"),
+        ("lambda x: leaky_relu(x).shape, x", "returns no tensor"),
+    ],
+)
+def test_a_workload_that_would_hide_a_wrong_candidate_is_refused(project, call, cause):
+    file = project.parent / "site/tunable/workloads.py"
+    text, x = file.read_bytes(), "torch.randn(count, dtype=dtype, device=device)"
+    edit(file, f"return partial(leaky_relu, {x})", f"x = {x}; return partial({call})")
+    try:
+        with pytest.raises(ArchkilnError, match=cause):
+            tune(project, clocks.narrow_always_wins)
+    finally:
+        file.write_bytes(text)
 
 
 def test_an_interrupted_run_leaves_the_files_as_they_were(project, monkeypatch):

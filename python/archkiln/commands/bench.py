@@ -66,6 +66,8 @@ def _saved_run(path: Path) -> dict[str, Any]:
     try:
         saved: dict[str, Any] = json.loads(path.read_bytes())
         speed_ratios([saved]), saved["device"], saved["dtype"]
+    except (RecursionError, MemoryError):
+        raise ArchkilnError(f"{path} is too large or too deep for saved results") from None
     except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise ArchkilnError(f"{path} is not what `bench --json` prints ({problem})") from None
@@ -79,6 +81,7 @@ def _measure(options: argparse.Namespace) -> Outcome:
         raise ArchkilnError(str(error)) from None
     from archkiln.bench.suites import all_suites
     from archkiln.bench.timings import time_suites
+    from archkiln.runtime.module import use_served_gpu
 
     suites = all_suites()
     names = split_list(options.suites) or list(suites)
@@ -90,6 +93,7 @@ def _measure(options: argparse.Namespace) -> Outcome:
         from archkiln.bench.estimates import estimate_suites
 
         return estimate_suites(chosen, options.dtype, options.estimate)
+    use_served_gpu()
     return time_suites(chosen, options.dtype)
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -43,7 +44,7 @@ def run(options: argparse.Namespace) -> Outcome:
     from archkiln.runtime.module import module_of
 
     manifest = module_of().manifest
-    with Worker(partial(checker, options.emulate or "gpu")) as worker:
+    with Worker(partial(_placed, checker, options.emulate)) as worker:
         device = worker.call(options.timeout, "describe")
         instances = _chosen(manifest.instances(device["target"]), options.only)
         results = {i["name"]: {"op": i["op"], "result": "not run"} for i in instances}
@@ -70,6 +71,15 @@ def run(options: argparse.Namespace) -> Outcome:
             _save(path, report)
     passed = all(result["result"] == "passed" for result in results.values())
     return Outcome(report, _text(report, path), passed)
+
+
+def _placed(checker: Callable[[str], Any], emulate: str | None) -> Any:
+    """Runs in the worker."""
+    from archkiln.runtime.module import use_served_gpu
+
+    if not emulate:
+        use_served_gpu()
+    return checker(emulate or "gpu")
 
 
 def _chosen(instances: list[dict[str, Any]], typed: list[str]) -> list[dict[str, Any]]:

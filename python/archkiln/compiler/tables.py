@@ -100,11 +100,15 @@ class Table:
     @classmethod
     def read(cls, path: Path) -> Table:
         try:
-            table = cls(path, "", tomllib.loads(_text_of(path)))
+            table = cls(path, "", tomllib.loads(text := _text_of(path)))
         except UnicodeDecodeError:
             raise DeclarationError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
         except ValueError as error:
-            raise DeclarationError(f"{path}: not valid TOML: {shortened(str(error))}") from None
+            # With the line as Python writes it, which shows a no-break space and its like.
+            at = re.search(r"at line (\d+)", str(error))
+            line = text.split("\n")[int(at[1]) - 1] if at else ""
+            problem = shortened(f"{error}: {line!r}" if line else str(error))
+            raise DeclarationError(f"{path}: not valid TOML: {problem}") from None
         except RecursionError:
             raise DeclarationError(f"{path}: {_TOO_DEEP}") from None
         except OSError as error:

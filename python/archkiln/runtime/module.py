@@ -218,3 +218,11 @@ _modules: dict[str, KernelModule] = {}
 
 def module_of(package: str = "archkiln") -> KernelModule:
     return _modules.get(package) or _modules.setdefault(package, KernelModule(package))
+
+
+def use_served_gpu(package: str = "archkiln") -> None:
+    """Make torch's current GPU the first that has code, since an integrated one may come first."""
+    cuda, module = import_module("torch").cuda, module_of(package)
+    count = cuda.device_count() if cuda.is_available() else 0
+    if index := next((index for index in range(count) if module.serving(index)[0]), 0):
+        cuda.set_device(index)

@@ -17,7 +17,7 @@ from archkiln.bench.timers import Call, abba, replay_timer, sets_for_cold_cache
 from archkiln.compiler.emit.signatures import with_placement
 from archkiln.compiler.model import Launch, Schedule
 from archkiln.errors import ArchkilnError, UnsupportedError
-from archkiln.runtime.module import HOST, module_of
+from archkiln.runtime.module import HOST, module_of, use_served_gpu
 from archkiln.tuning.dispatch import Values, evaluate
 from archkiln.tuning.launcher import Launcher
 from archkiln.tuning.races import HOPELESS, Card, Clock, Timing
@@ -53,6 +53,7 @@ class Racer:
             self._emulator = self._stack.enter_context(device(emulate, package=package))
             self._device, self._index = "cpu", HOST
         elif torch.cuda.is_available():
+            use_served_gpu(package)
             self._device, self._index = "cuda", torch.cuda.current_device()
             torch.zeros(1, device="cuda")  # makes the device's context current
         else:
@@ -94,6 +95,7 @@ class Racer:
             self._baseline: Timer | None = None
             torch.manual_seed(0)
             first = self._draw(trial)
+            self._require_comparable(first, (position, today))
             size = sum(tensor.nbytes for tensor in _tensors((first.args, first.keywords)))
             count = 2 if self._emulator else sets_for_cold_cache(max(1, size))
             self._sets = [first, *(self._draw(trial) for _ in range(count - 1))]
@@ -131,8 +133,24 @@ class Racer:
 
     def _draw(self, trial: Trial) -> partial[Any]:
         placed = {"dtype": getattr(torch, trial.dtype), "device": self._device}
-        self._swapped = None
-        return self._workload.draw(*trial.shape, **placed, **dict(trial.options))
+        call: partial[Any] = self._run(
+            partial(self._workload.draw, *trial.shape, **placed, **dict(trial.options)), None
+        )
+        if self._launched:
+            raise ArchkilnError(
+                f"the workload's `draw` calls {self._launched[0][0]}, which does not run there. "
+                "Make the inputs with torch."
+            )
+        return call
+
+    def _require_comparable(self, call: partial[Any], swapped: tuple[int, str]) -> None:
+        """Otherwise any candidate would seem to give today's result."""
+        inputs = _tensors((call.args, call.keywords))
+        before = [_bytes(tensor).clone() for tensor in inputs]
+        if not _tensors(self._run(call, swapped)):
+            raise ArchkilnError("the workload's call returns no tensor. Return its results.")
+        if not all(map(torch.equal, map(_bytes, inputs), before)):
+            raise ArchkilnError("the workload's call writes to an input. Let it work on a copy.")
 
     def _run(self, call: Call, swapped: tuple[int, str] | None) -> Any:
         self._launched, self._swapped = [], swapped
@@ -187,8 +205,12 @@ def _tensors(nested: Any) -> Sequence[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(-1).contiguous().view(torch.uint8)
+
+
 def _require_same(found: Tensor, expected: Tensor, tolerance: float) -> None:
-    if torch.equal(*(tensor.reshape(-1).view(torch.uint8) for tensor in (found, expected))):
+    if torch.equal(_bytes(found), _bytes(expected)):
         return
     if not tolerance:
         raise AssertionError("its bits differ")
