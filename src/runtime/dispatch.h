@@ -39,12 +39,12 @@ void dispatch(const char* kernel, const Session& session, const Args& args,
   int best_instance = -1;
   int64_t best_cost = 0;
   for (const Schedule<Args>& schedule : schedules) {
-    const bool pinned = schedule.id == pinned_schedule;
-    const bool competes = !best || (best->cost && best->variant == schedule.variant);
-    if (!pinned && !competes) continue;
+    const bool pinned = schedule.id == pinned_schedule && schedule.instance(device, args) >= 0;
+    if (!pinned && best && !(best->cost && best->variant == schedule.variant)) continue;
     const int instance = schedule.instance(device, args);
-    if (pinned && instance >= 0) return schedule.launch(session, device, args, instance);
-    if (!competes || instance == -1 || !schedule.when(device, args)) continue;
+    if (instance == -1) continue;
+    if (pinned) return schedule.launch(session, device, args, instance);
+    if (!schedule.when(device, args)) continue;
     const int64_t cost = schedule.cost ? schedule.cost(device, args) : 0;
     if (best && cost >= best_cost) continue;
     best = &schedule, best_instance = instance, best_cost = cost;
