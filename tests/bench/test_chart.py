@@ -31,6 +31,7 @@ def test_saved_results_are_drawn_with_their_mean_and_their_losses(tmp_path, caps
         ("a table", "speed.svg", "is not what `bench --json` prints"),
         ('{"error": "no GPU"}', "speed.svg", "is not what `bench --json` prints"),
         (json.dumps(RUN | {"suites": {}}), "speed.svg", "nothing to chart"),
+        (json.dumps(RUN).replace("4.0", "NaN"), "speed.svg", "a time is no positive number"),
         (json.dumps(RUN), "speed.txt", ".svg or .png"),
         (json.dumps(RUN), "absent/speed.svg", "folder that exists"),
     ],

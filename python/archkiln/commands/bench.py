@@ -6,6 +6,7 @@ import argparse
 import json
 from dataclasses import replace
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +66,10 @@ def _check_chart(options: argparse.Namespace) -> None:
 def _saved_run(path: Path) -> dict[str, Any]:
     try:
         saved: dict[str, Any] = json.loads(path.read_bytes())
-        speed_ratios([saved]), saved["device"], saved["dtype"]
+        rows, _, _ = speed_ratios([saved]), saved["device"], saved["dtype"]
+        for name, ratios in rows.items():
+            if not all(0 < ratio < inf for ratio in ratios):
+                raise ValueError(f"in {name}, a time is no positive number")
     except (RecursionError, MemoryError):
         raise ArchkilnError(f"{path} is too large or too deep for saved results") from None
     except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
