@@ -1,5 +1,6 @@
 """Each error names the file, the layer and the cause, and leaves the model as it was."""
 
+import copy
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import archkiln as ak
 from archkiln.checkpoints import CheckpointError
-from support.checkpoints import load, marker, mlp, quantized, unchanged
+from support.checkpoints import load, marker, mlp, quantized, unchanged, write
 
 
 def refused(path, message, **options):
@@ -39,6 +40,10 @@ def zeros(*shape, dtype):
     return torch.zeros(shape).to(dtype)
 
 
+def group(**settings):
+    return {"quant_method": "compressed-tensors", "config_groups": {"a": settings}}
+
+
 FP8 = torch.float8_e4m3fn
 
 
@@ -48,6 +53,7 @@ FP8 = torch.float8_e4m3fn
         ("int8", {"comfy_quant": marker(format="nvfp4")}, "its format is nvfp4"),
         ("int8", {"comfy_quant": marker()}, "names no format"),
         ("int8", {"comfy_quant": torch.tensor([123, 255], dtype=torch.uint8)}, "not valid JSON"),
+        ("int8", {"comfy_quant": zeros(29, dtype=torch.uint8)}, "comfy_quant is empty"),
         ("int8", {"comfy_quant": None}, "no comfy_quant or config names its format"),
         ("int8", {"comfy_quant": None, "weight": zeros(128, 256, dtype=FP8)}, "F8_E4M3"),
         ("int8", int8(num_experts=4), "a bank of experts"),
@@ -104,6 +110,15 @@ def test_a_bad_last_layer(tmp_path, scheme, changes, cause):
             {"config_groups": {"a": {"weights": {"num_bits": 4, "symmetric": False}}}},
             "weight_zero_point is missing",
         ),
+        ({"config_groups": {"W4A16_ASYM": ["Linear"]}}, "weight_zero_point is missing"),
+        ({"config_groups": {"W4A8": ["Linear"]}}, "preset W4A8, which means quantized activations"),
+        (group(weights={"num_bits": 4, "actorder": "group"}), "weight_g_idx is missing"),
+        (group(weights={"num_bits": 4, "type": "float"}), "codes that are not integers"),
+        (group(weights={"num_bits": 4}), "symmetric, but weight_zero_point is not 0"),
+        (group(output_activations={"num_bits": 8}), "output_activations"),
+        (group(weights={"num_bits": 8}, input_activations={"num_bits": 8}), "input_activations"),
+        ({"kv_cache_scheme": {"num_bits": 8}}, "a quantized KV cache"),
+        ({"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config .* does not know"),
     ],
 )
 def test_a_config_that_asks_for_more_than_the_tensors_show(tmp_path, config, cause):
@@ -137,6 +152,30 @@ def test_an_interrupt_leaves_a_meta_model_as_it_was(tmp_path, monkeypatch):
         load(model, path)
 
 
+def test_an_interrupted_load_in_place_cannot_run_until_it_is_done_again(tmp_path, monkeypatch):
+    ak.checkpoints.save(source := quantized(mlp(), "int8"), tmp_path)
+    model, x, read = mlp(), torch.randn(2, 128).bfloat16(), ak.checkpoints.Checkpoint.tensor
+
+    def interrupt_once_swapped(*arguments):
+        if isinstance(model.up, ak.nn.Int8Linear):
+            raise KeyboardInterrupt
+        return read(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(ak.checkpoints.Checkpoint, "tensor", interrupt_once_swapped)
+        load(model, tmp_path)
+    for use in (model, model.forward, model.up, copy.deepcopy(model)):
+        with pytest.raises(CheckpointError, match="interrupted, so the model is partly loaded"):
+            use(x)
+    with pytest.raises(CheckpointError, match="partly loaded"):
+        ak.checkpoints.save(model, tmp_path)
+    load(model, write(tmp_path / "part.sft", {"up": source.up.state_dict()}), strict=False)
+    with pytest.raises(CheckpointError, match="partly loaded"):
+        model(x)
+    load(model, tmp_path)
+    assert torch.equal(model(x), source(x))
+
+
 @pytest.fixture
 def shards(tmp_path):
     ak.checkpoints.save(quantized(mlp(), "w4a16"), tmp_path, max_shard_bytes=1)
@@ -160,6 +199,9 @@ def test_damaged_shards(tmp_path, shards):
     refused(tmp_path, r"00003-of-00003.safetensors, which holds down\.\w+, is truncated")
     shards[2].write_text("version https://git-lfs.github.com/spec/v1")
     refused(tmp_path, r"not safetensors \(it has 42 bytes\)")
+    ak.checkpoints.save(quantized(mlp(), "w4a16"), tmp_path / "other", max_shard_bytes=1)
+    (tmp_path / "other" / shards[2].name).replace(shards[2])
+    refused(tmp_path, "come from different saves")
     save_file({"other": torch.ones(1)}, shards[2])
     refused(tmp_path, r"00003-of-00003.safetensors lacks down\.")
     shards[2].unlink()

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,9 +123,10 @@ def test_strictness(tmp_path):
     del model.down
     with (
         unchanged(model),
-        pytest.raises(CheckpointError, match=r"no place for down; .* nothing for last.weight"),
+        pytest.raises(CheckpointError, match=r"no place for down; .* nothing for last.w") as caught,
     ):
         load(model, path)
+    assert "strict=" not in str(caught.value)
     renamed = load(copy.deepcopy(model), path, rename=lambda name: name.replace("down", "last"))
     assert sorted(renamed.quantized) == ["last", "up"]
     report = load(model, path, strict=False)
@@ -172,8 +174,31 @@ def test_an_int8_embedding_table_and_full_precision(tmp_path):
     load(model, write(tmp_path / "a.safetensors", {"a": tensors, "b": tensors}))
     assert error(model.a.weight, table) < 0.01
     assert torch.equal(model.b(x), x @ model.a.weight.T)
-    with ak.checkpoints.Checkpoint(saved(model, tmp_path)) as checkpoint:
+    with ak.checkpoints.Checkpoint(saved(model, tmp_path / "ours")) as checkpoint:
         assert checkpoint["b"].load().full_precision
+
+
+@pytest.mark.parametrize("length", [0, 29])
+def test_a_blank_marker_on_a_float_layer(tmp_path, length):
+    source = quantized(mlp(), "int8", filter=lambda name, _: name == "up")
+    layers = {name: layer.state_dict() for name, layer in source.named_children()}
+    blank = torch.zeros(length, dtype=torch.uint8)
+    layers["down"]["comfy_quant"] = blank
+    layers["up"]["comfy_quant"] = torch.cat([layers["up"]["comfy_quant"], blank])
+    report = load(model := mlp("meta"), write(tmp_path / "a.safetensors", layers))
+    assert str(report) == "1 layers swapped, 0 dequantized"
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["int8", "mixed", "nunchaku", "sharded", "gptq", "wrapped"])
+def test_what_an_earlier_version_saved(name):
+    """results.safetensors has what that version computed with each."""
+    folder = Path(__file__).with_name("saved_by_5ba1fb8")
+    results = load_file(folder / "results.safetensors")
+    model = chain(a=torch.nn.Linear(128, 128), block=chain(b=torch.nn.Linear(128, 16, False)))
+    path = next(folder.glob(f"{name}*"))
+    assert str(load(model.bfloat16(), path)) == "2 layers swapped, 0 dequantized"
+    assert torch.equal(model(results["x"]), results[name])
 
 
 def test_float_layers_are_freed_as_it_goes(tmp_path, monkeypatch, capsys):

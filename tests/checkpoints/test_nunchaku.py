@@ -27,7 +27,7 @@ def test_every_tensor_is_unpermuted(tmp_path, shape, old_names):
     layer, path = random_layer(*shape), tmp_path / "a.safetensors"
     with ak.checkpoints.Checkpoint(write(path, {"a": packed_w4a4(layer, old_names)})) as checkpoint:
         assert_same(checkpoint["a"].load().state_dict(), layer.state_dict())
-    assert ak.checkpoints.save(chain(a=layer), path) == {"a": "nunchaku"}
+    assert ak.checkpoints.save(chain(a=layer), path, overwrite=True) == {"a": "nunchaku"}
     assert_same(load_file(path), {f"a.{part}": t for part, t in packed_w4a4(layer).items()})
 
 

@@ -217,7 +217,7 @@ def test_comfy_kitchen_int8(tmp_path, options, form):
     assert error(model.a.dequantize()[0], theirs.dequantize()) < 1e-3
     assert error(model(x), x @ theirs.dequantize().T) < 0.01
 
-    ak.checkpoints.save(model, path)
+    ak.checkpoints.save(model, path, overwrite=True)
     ours = parts(path)
     assert (
         json.loads(bytes(ours.pop("comfy_quant").tolist()))

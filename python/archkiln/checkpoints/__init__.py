@@ -1,6 +1,10 @@
 """Reads and writes quantized checkpoints in their public formats. Nothing is ever unpickled."""
 
-from archkiln.checkpoints.files import CheckpointError
+# First, so that two threads take the import locks in the same order.
+import archkiln.nn  # noqa: F401
+
+# isort: split
+from archkiln.checkpoints.errors import CheckpointError
 from archkiln.checkpoints.loading import load
 from archkiln.checkpoints.planning import LoadReport
 from archkiln.checkpoints.reading import Checkpoint

@@ -24,7 +24,7 @@ def recomputed(modules: dict[str, nn.Module], keys: list[str]) -> dict[str, Tens
     for name, module in modules.items():
         start = f"{name}." if name else ""
         inside = [key for key in keys if key.startswith(start) and key not in found]
-        if not inside or (twin := _twin(module)) is None:
+        if not inside or (twin := twin_of(module)) is None:
             continue
         for owner, part in twin.named_modules(prefix=name, remove_duplicate=False):
             for attribute, tensor in unsaved_tensors(part):
@@ -33,7 +33,7 @@ def recomputed(modules: dict[str, nn.Module], keys: list[str]) -> dict[str, Tens
     return found
 
 
-def _twin(module: Any) -> nn.Module | None:
+def twin_of(module: Any) -> nn.Module | None:
     kind, thread = type(module), threading.get_ident()
     from_transformers = hasattr(kind, "_from_config")
     if not (from_transformers or hasattr(kind, "from_config")) or not hasattr(module, "config"):

@@ -1,6 +1,5 @@
 """Puts a checkpoint into a model."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
@@ -9,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from archkiln.checkpoints import libraries, refilling, unfinished
 from archkiln.checkpoints.derived import recomputed
-from archkiln.checkpoints.files import CheckpointError, PathName
-from archkiln.checkpoints.planning import Job, LoadReport, Plan, listed
+from archkiln.checkpoints.errors import CheckpointError, listed
+from archkiln.checkpoints.files import PathName
+from archkiln.checkpoints.planning import Job, LoadReport, Plan
 from archkiln.checkpoints.reading import Checkpoint
 from archkiln.checkpoints.stored import Device
+from archkiln.checkpoints.wrappers import unwrapped
 from archkiln.nn import SplitLinear
 from archkiln.nn.swapping import is_transposed
 
@@ -38,30 +40,52 @@ def load(
     and goes to `device`: by default where it is, or to the CPU from the meta device. `prefix` is
     what the file's keys have in front of the model's, and is found if it is not given. `rename`
     changes the name of each stored module first. Unless `strict` is off, the file and the model
-    must cover each other. An error leaves the model as it was.
+    must cover each other. An error leaves the model as it was, and an interrupt either that or
+    unable to run until it is loaded again.
     """
     where = None if device is None else torch.empty(0, device=device).device
     if where is not None and where.type == "meta":
         raise ValueError("load: the meta device cannot hold a checkpoint")
-    with Checkpoint(path, unsigned=unsigned) as checkpoint, torch.no_grad(), torch.device("cpu"):
-        plan = Plan(model, checkpoint, where, prefix, rename or str, linear_types)
+    with (
+        Checkpoint(path, unsigned=unsigned) as checkpoint,
+        unwrapped(model) as plain,
+        torch.no_grad(),
+        torch.device("cpu"),
+    ):
+        plan = Plan(plain, checkpoint, where, prefix, rename or str, linear_types)
+        checkpoint.check_config()
         lacking = [key for key in plan.unsaved if plan.tensor(key).is_meta]
         derived = recomputed(plan.layers.modules, lacking)
         _check_coverage(plan, strict, [key for key in lacking if key not in derived])
+        if (generator := libraries.generator_in(plain)) is not None:
+            generation_config = libraries.generation_config_for(generator, checkpoint.files)
 
         # What is replaced can wait for an undo, unless it takes room that the new tensors need.
         # Then every layer is first read and dropped, so that no error is left to find.
-        in_the_way = any(tensor.device == plan.destination(tensor) for tensor in model.parameters())
+        in_the_way = any(tensor.device == plan.destination(tensor) for tensor in plain.parameters())
         if in_the_way:
             for _ in _changes(plan, derived, "Checking", progress):
                 pass
+            unfinished.mark([model, *_affected(plan)])
+        again = in_the_way and refilling.suits(plain)
         with ExitStack() as undo:
-            if in_the_way:
-                undo.callback(warnings.warn, "load was interrupted, so the model is partly loaded")
             for name, new in _changes(plan, derived, "Loading", progress):
-                _apply(plan, name, new, None if in_the_way else undo)
+                if not (again and refilling.refill(plan, name, new)):
+                    _apply(plan, name, new, None if in_the_way else undo)
             undo.pop_all()
+        if generator is not None:
+            generator.generation_config = generation_config
+        unfinished.clear([*_affected(plan), model])
     return plan.report
+
+
+def _affected(plan: Plan) -> list[nn.Module]:
+    """The modules that the load changes, and those that they are parts of."""
+    keys = [tied for key in plan.copies for tied in plan.ties[key]]
+    keys += [f"{name}.weight" for job in plan.jobs for name in job.targets]
+    paths = {tuple(key.split(".")[:-1]) for key in keys}
+    names = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
+    return [plan.layers.modules[name] for name in names]
 
 
 def _check_coverage(plan: Plan, strict: bool, underived: list[str]) -> None:
@@ -73,11 +97,14 @@ def _check_coverage(plan: Plan, strict: bool, underived: list[str]) -> None:
     if not plan.jobs and not plan.copies:
         raise CheckpointError(f"{path}: no name matches the model: {'; '.join(faults)}")
     if strict and faults:
-        raise CheckpointError(f"{path}: {'; '.join(faults)}. strict=False loads what does match.")
+        raise CheckpointError(
+            f"{path}: {'; '.join(faults)}. Build the model from this checkpoint's own config, "
+            "or pass rename= if only the names differ."
+        )
     if strict and underived:
         raise CheckpointError(
             f"{path}: no file holds {listed(underived)}, which the model computes when built. "
-            "Keep only its parameters on the meta device, or pass strict=False and fill them in."
+            "Keep only its parameters on the meta device, as accelerate's init_empty_weights does."
         )
     report.missing += underived
 
@@ -89,15 +116,10 @@ def _changes(plan: Plan, derived: dict[str, Tensor], title: str, shown: bool) ->
         for job in plan.jobs:
             yield from _layer_changes(plan, job)
             bar.update()
-        for key, (first, *others) in plan.copies.items():
-            tensor = plan.checkpoint.tensor(first)
-            for other in others:
-                if not torch.equal(tensor, plan.checkpoint.tensor(other)):
-                    raise CheckpointError(
-                        f"{plan.checkpoint.path}: {first} and {other} differ, "
-                        "but the model ties them"
-                    )
-            yield key, tensor.to(plan.destination(plan.tensor(key)), plan.tensor(key).dtype)
+        for key, stored in plan.copies.items():
+            tensor = plan.checkpoint.tensor(stored)
+            dtype = torch.float32 if key in plan.widened else plan.tensor(key).dtype
+            yield key, tensor.to(plan.destination(plan.tensor(key)), dtype)
             bar.update()
     for key in plan.unsaved + plan.report.missing:
         old = plan.tensor(key)

@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
-from archkiln.checkpoints.files import CheckpointError
+from archkiln.checkpoints.errors import CheckpointError
+from archkiln.checkpoints.wrappers import without_wrappers
 
 _DOUBLE, _SINGLE = r"((?:^|\.)transformer_blocks\.\d+)", r"((?:^|\.)single_transformer_blocks\.\d+)"
 # Nunchaku's names for the parts of a Flux block, and diffusers'.
@@ -35,8 +36,9 @@ _FUSED = {
 
 
 def spellings(name: str) -> Iterator[str]:
-    """The name of a module, and then what diffusers calls it."""
+    """The name of a module, and then what a plain model or diffusers calls it."""
     yield name
+    yield without_wrappers(name)
     for block, theirs, ours in _RENAMED:
         renamed, count = re.subn(rf"{block}\.{theirs}$", rf"\1.{ours}", name)
         if count:

@@ -1,4 +1,4 @@
-"""Matches a checkpoint with a model, from the headers alone. Nothing here changes the model."""
+"""Matches a checkpoint with a model. Nothing here changes the model."""
 
 import re
 from collections import defaultdict
@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archkiln.checkpoints import naming
+from archkiln.checkpoints import libraries, naming
 from archkiln.checkpoints.derived import unsaved_tensors
-from archkiln.checkpoints.files import FLOATS, CheckpointError
+from archkiln.checkpoints.errors import CheckpointError, listed
+from archkiln.checkpoints.files import FLOATS
 from archkiln.checkpoints.reading import Checkpoint
 from archkiln.checkpoints.stored import Quantized, StoredLayer
 from archkiln.nn import Int8Linear
-from archkiln.nn.swapping import Layers, is_linear, supported_on, weight_of
+from archkiln.nn.swapping import Layers, is_linear, names_kept_in_fp32, supported_on, weight_of
 from archkiln.nn.w4a16_linear import input_dtype
 
 # Constants that older versions of transformers saved with the weights.
 _CONSTANTS = re.compile(r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -51,10 +53,6 @@ class Job:
     dtype: torch.dtype | None
 
 
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
 def shape_of(module: Any) -> tuple[int, ...] | None:
     """[N, K], for a module that a stored layer can stand for."""
     if isinstance(module, Quantized):
@@ -77,24 +75,22 @@ class Plan:
         self.checkpoint, self.device, self.report = checkpoint, device, LoadReport()
         self.layers = Layers(model, linear_types)
         self.jobs: list[Job] = []
-        self.copies: dict[str, list[str]] = defaultdict(list)  # the stored keys for a tensor
+        self.copies: dict[str, str] = {}  # the stored key for a tensor and those tied to it
+        self.untied: set[str] = set()  # tensors that the model shares, and the file has apart
+        self.widened: set[str] = set()  # 16-bit tensors that from_pretrained would keep in fp32
         self.unexpected: list[str] = []  # unused, though inside the prefix
         self.ties = self._tied_keys()
+        self._followers = {  # transformers' ties: a head follows its embedding
+            f"{name}.{key}".lstrip("."): f"{name}.{source}".lstrip(".")
+            for name, module in self.layers.modules.items()
+            for key, source in vars(module).get("all_tied_weights_keys", {}).items()
+        }
         self.unsaved = [
             f"{name}.{attribute}".lstrip(".")
             for name, module in self.layers.modules.items()
             for attribute, _ in unsaved_tensors(module)
         ]
-        self._renamed = {}
-        for key in (*checkpoint.plain_keys, *(f"{name}.weight" for name in checkpoint)):
-            name, dot, attribute = key.rpartition(".")
-            self._renamed[key] = rename(name) + dot + attribute
-        self._to_model = naming.translator(
-            set(self._renamed.values()),
-            {*self.ties, *(f"{n}.weight" for n, m in self.layers.modules.items() if shape_of(m))},
-            prefix,
-            checkpoint.path,
-        )
+        self._names = self._translate(prefix, rename)
         self._match_layers()
         self._match_tensors()
 
@@ -108,6 +104,20 @@ class Plan:
 
     def destination(self, tensor: Tensor) -> torch.device:
         return self.device or (torch.device("cpu") if tensor.is_meta else tensor.device)
+
+    def _translate(self, prefix: str | None, rename: Callable[[str], str]) -> dict[str, str | None]:
+        """The model's key for each stored one, or None outside the prefix."""
+        checkpoint, model, keys = self.checkpoint, self.layers.model, {}
+        for key in (*checkpoint.plain_keys, *(f"{name}.weight" for name in checkpoint)):
+            name, dot, attribute = key.rpartition(".")
+            keys[key] = rename(name) + dot + attribute
+        weights = (f"{name}.weight" for name, m in self.layers.modules.items() if shape_of(m))
+        wanted = {*self.ties, *weights}
+        to_model = naming.translator(set(keys.values()), wanted, prefix, checkpoint.path)
+        names = {stored: to_model(key) for stored, key in keys.items()}
+        if prefix is not None:
+            keys = {stored: key for stored, key in names.items() if key is not None}
+        return names | libraries.renamed(model, keys, wanted, checkpoint)
 
     def _tied_keys(self) -> dict[str, list[str]]:
         """For each key of the model's state, all the keys that share its tensor."""
@@ -126,7 +136,8 @@ class Plan:
         modules = self.layers.modules
         columns: dict[str, dict[int, StoredLayer]] = defaultdict(dict)
         for stored in self.checkpoint:
-            if (key := self._to_model(self._renamed[f"{stored}.weight"])) is None:
+            key = self._names[f"{stored}.weight"]
+            if key is None or (key.rpartition(".")[0] not in modules and self._is_ignored(key)):
                 self.report.unused.append(stored)
                 continue
             name, source = key.rpartition(".")[0], self.checkpoint[stored]
@@ -199,33 +210,69 @@ class Plan:
             for key, keys in self.ties.items()
             if key.rpartition(".")[0] not in swapped
         }
-        found = {f"{name}.{part}": "" for name in report.dequantized for part in ("weight", "bias")}
+        matched = []
         for stored in self.checkpoint.plain_keys:
-            name = self._to_model(self._renamed[stored])
+            name = self._names[stored]
             owner, dot, attribute = (name or "").rpartition(".")
             keys = (spelling + dot + attribute for spelling in naming.spellings(owner))
             if key := next((key for key in keys if key in self.ties), None):
                 self._check_tensor(stored, key)
-                found[key] = stored
-                self.copies[self.ties[key][0]].append(stored)
+                matched.append((key, stored))
                 continue
             report.unused.append(stored)
-            if name is not None and name not in self.unsaved and not _CONSTANTS.search(name):
-                self.unexpected.append(stored)
-        self._restore_declared_ties(set(found))
-        report.missing = [key for key, keys in self.ties.items() if found.keys().isdisjoint(keys)]
+            if name is None or self._is_ignored(name):
+                continue
+            if attribute == "scales" and owner in self.layers.modules and self.jobs:
+                raise CheckpointError(
+                    f"{self.checkpoint.path}: {stored} divides an activation's result, as AutoAWQ "
+                    "does in some models, and archkiln does not"
+                )
+            self.unexpected.append(stored)
+        kept = {dtype: names_kept_in_fp32(self.layers.model, dtype) for dtype in _HALVES}
+        for key, stored in sorted(matched, key=lambda pair: pair[0] in self._followers):
+            self._add_copy(key, stored)
+            if key in kept.get(self.tensor(key).dtype, ()) and self._may_widen(stored, key):
+                self.widened.update(self.ties[key])
+        found = {f"{name}.{part}" for name in report.dequantized for part in ("weight", "bias")}
+        found |= self.copies.keys()
+        self._restore_declared_ties(found)
+        report.missing = [key for key, keys in self.ties.items() if found.isdisjoint(keys)]
+
+    def _add_copy(self, key: str, stored: str) -> None:
+        """As in transformers, a head that the file has apart is untied, as Flan-T5's must be."""
+        tied, read = self.ties[key], self.checkpoint.tensor
+        earlier = next((self.copies[other] for other in tied if other in self.copies), None)
+        if earlier is not None and torch.equal(read(earlier), read(stored)):
+            return
+        owners = (other.rpartition(".")[0] for other in tied)
+        taken = earlier is not None or not self.report.dequantized.keys().isdisjoint(owners)
+        if taken and key in self._followers and key not in self.copies:
+            self.ties |= dict.fromkeys(rest := [other for other in tied if other != key], rest)
+            self.ties[key] = [key]
+            self.untied.add(key)
+        elif earlier is not None:
+            raise CheckpointError(
+                f"{self.checkpoint.path}: {earlier} and {stored} differ, but the model ties them"
+            )
+        self.copies[key] = stored
+
+    def _may_widen(self, stored: str, key: str) -> bool:
+        """Not if the model that we saved, or the one that we were given, ran in 16 bits."""
+        files = self.checkpoint.files
+        is_fresh = files.stamp is None and self.tensor(key).is_meta
+        return is_fresh or files.headers[stored].dtype == "F32"
+
+    def _is_ignored(self, key: str) -> bool:
+        constant = key in self.unsaved or _CONSTANTS.search(key) is not None
+        return constant or libraries.ignores(self.layers.model, key)
 
     def _restore_declared_ties(self, found: set[str]) -> None:
         """accelerate's init_empty_weights() unties a head from its embedding."""
-        for name, module in self.layers.modules.items():
-            for pair in vars(module).get("all_tied_weights_keys", {}).items():
-                keys = [f"{name}.{key}".lstrip(".") for key in pair]
-                if all(key in self.ties for key in keys):
-                    absent, present = sorted(
-                        (self.ties[key] for key in keys), key=found.isdisjoint
-                    )[::-1]
-                    if absent != present and found.isdisjoint(absent):
-                        self.ties |= dict.fromkeys(joined := present + absent, joined)
+        for keys in self._followers.items():
+            if all(key in self.ties for key in keys):
+                present, absent = sorted((self.ties[key] for key in keys), key=found.isdisjoint)
+                if absent != present and found.isdisjoint(absent):
+                    self.ties |= dict.fromkeys(joined := present + absent, joined)
 
     def _check_tensor(self, stored: str, key: str) -> None:
         header, tensor = self.checkpoint.files.headers[stored], self.tensor(key)

@@ -1,42 +1,36 @@
 """Writes a model's layers in public formats."""
 
 import json
-import os
-import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from math import inf
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from archkiln.checkpoints.files import PICKLES, SUFFIXES, CheckpointError, PathName, json_object
-from archkiln.checkpoints.formats import comfyui, compressed_tensors, gptq, nunchaku
-from archkiln.checkpoints.planning import shape_of
+from archkiln.checkpoints import configs, folders, libraries, overwriting, unfinished
+from archkiln.checkpoints.documents import Document, read_object
+from archkiln.checkpoints.errors import CheckpointError
+from archkiln.checkpoints.files import PICKLES, SHARD_SET, STAMP, SUFFIXES, PathName
+from archkiln.checkpoints.folders import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
+from archkiln.checkpoints.formats import compressed_tensors, gptq, nunchaku
+from archkiln.checkpoints.packing import Packing
+from archkiln.checkpoints.reading import Checkpoint
 from archkiln.checkpoints.stored import Quantized
-from archkiln.names import suggest
-from archkiln.nn import SVDQuantLinear, W4A16Linear
-from archkiln.nn.swapping import is_linear
+from archkiln.checkpoints.wrappers import unwrapped
 from archkiln.ops.tensors import mismatch
 
-_OBSTACLES = {
-    compressed_tensors.NAME: compressed_tensors.obstacle,
-    comfyui.NAME: comfyui.obstacle,
-    gptq.NAME: gptq.obstacle,
-}
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OWN_NAMES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_Packer = Callable[[], dict[str, Tensor]]
+_Tensors = Iterator[tuple[str, Tensor]]
 
 
 def save(
     model: nn.Module,
     path: PathName,
     *,
+    overwrite: bool = False,
     w4a16_format: str | None = None,
     max_shard_bytes: int | None = None,
 ) -> dict[str, str]:
@@ -44,8 +38,8 @@ def save(
 
     INT8 layers take ComfyUI's format, and SVDQuant layers Nunchaku's where it can hold them.
     `w4a16_format` is "compressed-tensors", "comfyui" or "gptq": by default the first that is exact.
-    A folder is sharded at `max_shard_bytes`, by default 5 GB. Nothing that is already at `path`
-    changes until everything is written.
+    A folder is sharded at `max_shard_bytes`, by default 5 GB. Only with `overwrite` is anything
+    replaced that archkiln did not write. However it ends, `path` loads as wholly old or wholly new.
     """
     path = Path(path).expanduser()
     is_file = path.suffix.lower() in SUFFIXES and not path.is_dir()
@@ -61,146 +55,84 @@ def save(
         isinstance(max_shard_bytes, int | float) and max_shard_bytes > 0
     ):
         raise mismatch("save", "max_shard_bytes", "a positive number", repr(max_shard_bytes))
-    if isinstance(model, Quantized):
-        raise ValueError("save: a stored layer needs a name; wrap it in torch.nn.Sequential")
-    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta:
-            raise ValueError(f"save: {key} is on the meta device, so it has no values to write")
+    if not isinstance(overwrite, bool):
+        raise mismatch("save", "overwrite", "True or False", repr(overwrite))
+    folder, name = (path.parent, path.name) if is_file else (path, SINGLE)
+    limit = inf if is_file else max_shard_bytes or 5 * 10**9
 
-    formats, packers, config = _formats(model, w4a16_format)
-    metadata = {"format": "pt"} | ({"quantization_config": json.dumps(config)} if config else {})
-    settings = _settings_of(model)
-    if nunchaku.NAME in formats.values():
-        metadata |= {"model_class": type(model).__name__, "config": json.dumps(settings)}
-    folder = path.parent if is_file else path
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (
-            TemporaryDirectory(prefix=".saving-", dir=folder) as temporary,
-            torch.no_grad(),
-            torch.device("cpu"),
-        ):
-            staged, tensors = Path(temporary), _tensors(model, packers)
-            if is_file:
-                save_file(dict(tensors), staged / path.name, metadata)
-            else:
-                _write_config(staged, folder, settings, config)
-                _write_shards(staged, tensors, metadata, max_shard_bytes or 5 * 10**9)
-            _publish(staged, folder, replace_set=not is_file)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path} could not be written: {error}") from error
-    return formats
-
-
-def _formats(
-    model: nn.Module, w4a16_format: str | None
-) -> tuple[dict[str, str], dict[str, _Packer], dict[str, Any]]:
-    """Each layer's format and packer, and the quantization_config that goes with them."""
-    modules = dict(model.named_modules())
-    layers = {name: module for name, module in modules.items() if isinstance(module, Quantized)}
-    formats = dict.fromkeys(layers, comfyui.NAME)
-    packers: dict[str, _Packer] = {
-        name: partial(comfyui.pack, layer) for name, layer in layers.items()
-    }
-    config: dict[str, Any] = {}
-
-    def rows_of(name: str) -> int | None:
-        return (shape_of(modules.get(name)) or [None])[0]
-
-    held = []
-    for name, layer in layers.items():
-        if isinstance(layer, SVDQuantLinear) and nunchaku.holds(name, layer, rows_of):
-            formats[name], packers[name] = nunchaku.NAME, partial(nunchaku.pack, layer)
-            held.append(layer)
-    if held:
-        config |= nunchaku.config_of(held)
-
-    w4a16 = {name: layer for name, layer in layers.items() if isinstance(layer, W4A16Linear)}
-    chosen = _w4a16_format(w4a16, w4a16_format, mixed=len(w4a16) < len(layers))
-    formats |= dict.fromkeys(w4a16, chosen)
-    if w4a16 and chosen == compressed_tensors.NAME:
-        floats = [name for name, module in modules.items() if is_linear(module)]
-        config |= compressed_tensors.config_of(w4a16, floats)
-        packers |= {name: partial(compressed_tensors.pack, layer) for name, layer in w4a16.items()}
-    elif w4a16 and chosen == gptq.NAME:
-        config |= gptq.config_of(w4a16)
-        packers |= {name: partial(gptq.pack, layer, config) for name, layer in w4a16.items()}
-    return formats, packers, config
+    with unwrapped(model) as model, torch.no_grad(), torch.device("cpu"):
+        if isinstance(model, Quantized):
+            raise ValueError("save: a stored layer needs a name; wrap it in torch.nn.Sequential")
+        unfinished.check(model)
+        packing = Packing(model, w4a16_format)
+        stamp = {}
+        if (generator := libraries.generator_in(model)) is not None:
+            stamp[GENERATION_CONFIG] = libraries.generation_settings_of(generator)
+        try:
+            with folders.staging(folder) as staged:
+                if is_file and not _goes_with_a_config(path):
+                    overwriting.check_replaceable([path] * path.exists(), overwrite)
+                    replaced = []
+                else:
+                    replaced = overwriting.replaced_in(folder, [CONFIG, *stamp])
+                    overwriting.check_replaceable(replaced, overwrite)
+                    stamp[CONFIG] = _config(model, packing, folder / CONFIG)
+                    for file, document in stamp.items():
+                        _write_json(staged / file, document)
+                metadata = _metadata(model, packing, stamp)
+                written = _write_shards(staged / name, packing.tensors(), metadata, limit)
+                _check_readable(written, packing.formats)
+                folders.publish(staged, replaced)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{path} could not be written: {error}") from error
+    return packing.formats
 
 
-def _w4a16_format(layers: dict[str, W4A16Linear], asked: str | None, mixed: bool) -> str:
-    if asked is not None and asked not in _OBSTACLES:
-        raise ValueError(f"save: unknown w4a16_format {asked!r}. {suggest(asked, _OBSTACLES)}")
-    # Only ComfyUI's format lets each layer say what it is.
-    order = [comfyui.NAME, gptq.NAME] if mixed else list(_OBSTACLES)
-    refusals = []
-    for format in [asked] if asked else order:
-        reasons = ((name, _OBSTACLES[format](layer)) for name, layer in layers.items())
-        refusal = next((f"{format} cannot hold {name}: {why}" for name, why in reasons if why), "")
-        if not refusal:
-            return format
-        refusals.append(refusal)
-    raise CheckpointError(f"save: {'; '.join(refusals)}")
+def _goes_with_a_config(file: Path) -> bool:
+    """from_pretrained would read such a file by that config, so the two must change together."""
+    config = file.with_name(CONFIG)
+    if file.name.lower() not in folders.ENTRY_POINTS or not config.is_file():
+        return False
+    return not {"model_type", "_class_name"}.isdisjoint(read_object(config))
 
 
-def _tensors(model: nn.Module, packers: dict[str, _Packer]) -> Iterator[tuple[str, Tensor]]:
-    """Copies on the host, made on demand. What is tied comes once, under its first name."""
-    seen, modules = set(), dict(model.named_modules(remove_duplicate=False))
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        name = key.rpartition(".")[0]
-        owner = modules.get(name)
-        shared = owner if isinstance(owner, Quantized) else tensor
-        if id(shared) in seen:
-            continue
-        seen.add(id(shared))
-        if isinstance(owner, Quantized):
-            bias = {} if owner.bias is None else {"bias": owner.bias}
-            parts = {f"{name}.{part}": value for part, value in (bias | packers[name]()).items()}
-            if bias:
-                parts[f"{name}.bias"] = parts[f"{name}.bias"].flatten()
-        elif isinstance(tensor, Tensor):
-            parts = {key: tensor}
-        else:
-            raise CheckpointError(f"save: {key} is {type(tensor).__name__}, and not a tensor")
-        for part, value in parts.items():
-            yield part, value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+def _config(model: nn.Module, packing: Packing, old: Path) -> Document:
+    settings = libraries.settings_of(model)
+    if not settings and old.is_file():
+        settings = libraries.without_storage(read_object(old))
+    config, formats = dict(packing.config), sorted(set(packing.formats.values()))
+    if formats not in ([], [compressed_tensors.NAME], [gptq.NAME]) or (
+        "model_type" in settings and not libraries.reads_back(model, packing.formats)
+    ):
+        # Other loaders stop at a config with no quant_method. An unknown one is only a warning.
+        config.pop("quant_method", None)
+        config["meta"] = {"formats": formats, "loader": "archkiln.checkpoints.load"}
+    return settings | ({configs.KEY: config} if config else {})
 
 
-def _settings_of(model: Any) -> dict[str, Any]:
-    """The config of a transformers or diffusers model."""
-    for holder in (getattr(model, "config", None), model):
-        if hasattr(type(holder), "to_json_string"):
-            settings: dict[str, Any] = json.loads(holder.to_json_string())  # type: ignore[union-attr]
-            if holder is not model:
-                settings["architectures"] = [type(model).__name__]
-                settings["dtype"] = str(getattr(model, "dtype", torch.float32)).removeprefix(
-                    "torch."
-                )
-            settings.pop("quantization_config", None)
-            return settings
-    return {}
+def _metadata(model: nn.Module, packing: Packing, stamp: Document) -> dict[str, str]:
+    metadata = {"format": "pt", STAMP: json.dumps(stamp)}
+    if packing.config:
+        metadata[configs.KEY] = json.dumps(packing.config)
+    if nunchaku.NAME in packing.formats.values():
+        settings = json.dumps(libraries.settings_of(model))
+        metadata |= {"model_class": type(model).__name__, "config": settings}
+    return metadata
 
 
-def _write_config(
-    staged: Path, folder: Path, settings: dict[str, Any], config: dict[str, Any]
-) -> None:
-    if not settings and (old := folder / "config.json").is_file():
-        settings = json_object(old.read_bytes(), old)
-        settings.pop("quantization_config", None)
-    if config:
-        settings = settings | {"quantization_config": config}
-    (staged / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+def _write_json(file: Path, document: Document) -> None:
+    file.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def _write_shards(
-    staged: Path, tensors: Iterator[tuple[str, Tensor]], metadata: dict[str, str], limit: int
-) -> None:
+def _write_shards(single: Path, tensors: _Tensors, metadata: dict[str, str], limit: float) -> Path:
+    """Writes that one file, or else shards and an index beside it. Returns what to open."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = held = 0
+    shard_metadata = metadata | {SHARD_SET: uuid4().hex}
 
     def flush() -> None:
-        save_file(pending, staged / str(len(shards)), metadata)
+        save_file(pending, single.with_name(str(len(shards))), shard_metadata)
         shards.append(list(pending))
         pending.clear()
 
@@ -212,29 +144,24 @@ def _write_shards(
             held = 0
         pending[key], layer = tensor, key.rpartition(".")[0]
         total, held = total + tensor.nbytes, held + tensor.nbytes
+    if not shards:
+        save_file(pending, single, metadata)
+        return single
     flush()
-    count = len(shards)
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards):
-        name = _SINGLE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
-        (staged / str(number)).rename(staged / name)
+        name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        single.with_name(str(number)).rename(single.with_name(name))
         weight_map |= dict.fromkeys(keys, name)
-    if count > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (staged / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    index = single.with_name(INDEX)
+    _write_json(index, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    return index
 
 
-def _publish(staged: Path, folder: Path, replace_set: bool) -> None:
-    """Shards left from an earlier save would be read with, or instead of, the new ones."""
-    files = sorted(staged.iterdir(), key=lambda file: file.suffix == ".json")
-    (probe := staged / ".mode").touch()  # safetensors makes private files, whatever the umask
-    for file in files:
-        file.chmod(probe.stat().st_mode)
-        with file.open("r+b") as opened:
-            os.fsync(opened.fileno())
-    for file in files:
-        file.replace(folder / file.name)
-    written = {file.name for file in files}
-    for old in list(folder.iterdir()) if replace_set else []:
-        if _OWN_NAMES.fullmatch(old.name) and old.name not in written:
-            old.unlink()
+def _check_readable(written: Path, formats: dict[str, str]) -> None:
+    with Checkpoint(written) as checkpoint:
+        if odd := sorted(formats.keys() ^ checkpoint.keys()):
+            raise CheckpointError(
+                f"save: {odd[0]} would not load back. Its tensors are those of a quantized layer, "
+                "but it is not one of archkiln's, or a wrapper hides it."
+            )

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archkiln.checkpoints.files import FLOATS, CheckpointError, Files, Header
+from archkiln.checkpoints.errors import CheckpointError, listed
+from archkiln.checkpoints.files import FLOATS, Files, Header
 from archkiln.errors import UnsupportedError
 from archkiln.nn import Int8Linear, SVDQuantLinear, W4A16Linear
 from archkiln.nn.w4a16_linear import input_dtype
@@ -34,11 +35,11 @@ class Entry:
         return CheckpointError(f"{self.file}: layer {self.name}: {cause}")
 
     def lacking(self, format: object) -> CheckpointError:
-        return self.error(f"its format is {format}, which archkiln has no kernel for")
+        return self.error(f"its format is {format!s:.400}, which archkiln has no kernel for")
 
     def header(self, part: str) -> Header:
         if part not in self:
-            raise self.error(f"{part} is missing; it has {', '.join(self.headers)}")
+            raise self.error(f"{part} is missing; it has {listed([*self.headers], 8)}")
         return self.headers[part]
 
     def spelling(self, *parts: str) -> str:
@@ -83,7 +84,7 @@ class StoredLayer:
         if "bias" in self.entry:
             self.entry.claim("bias", self.out_features)
         if unknown := sorted(self.entry.unclaimed):
-            raise self.entry.error(f"{', '.join(unknown)} has no meaning in {self.format}")
+            raise self.entry.error(f"{listed(unknown)} has no meaning in {self.format}")
         if not self.out_features or not self.in_features:
             raise self.entry.error("it is empty")
 

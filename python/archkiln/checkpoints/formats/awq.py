@@ -2,6 +2,7 @@
 
 import torch
 
+from archkiln.checkpoints.documents import Document, word
 from archkiln.checkpoints.formats import groups
 from archkiln.checkpoints.stored import Entry, Fetch, StoredLayer
 from archkiln.nn import W4A16Linear
@@ -11,14 +12,17 @@ _NIBBLE_OF_CHANNEL = [0, 4, 1, 5, 2, 6, 3, 7]
 _WORDS_AT_ONCE = 256
 
 
-def describe(entry: Entry) -> StoredLayer:
-    config = entry.files.quantization_config
-    version = str(config.get("version") or config.get("format") or "gemm").strip().lower()
-    if version != "gemm":
-        raise entry.lacking(f"AutoAWQ's {version!r}")
+def describe(entry: Entry, config: Document) -> StoredLayer:
+    groups.check_method(entry, config, "AutoAWQ", NAME)
+    for key in ("version", "format", "checkpoint_format"):
+        if (version := word(config.get(key) or "gemm")) != "gemm":
+            raise entry.lacking(f"AutoAWQ's {version!r}")
+    if word(config.get("backend")) == "llm-awq":
+        raise entry.lacking("llm-awq")
     k, words = entry.claim("qweight", "K", "N / 8", types=groups.WORDS)
     count, n = entry.claim("scales", "K / G", 8 * words)
     entry.claim("qzeros", count, words, types=groups.WORDS)
+    grouping = groups.grouping_of(entry, config, k, count, None)
 
     def build(fetch: Fetch) -> W4A16Linear:
         nibbles = groups.unpack_words(fetch("qzeros")).view(count, words, 8)
@@ -32,7 +36,6 @@ def describe(entry: Entry) -> StoredLayer:
             pairs = groups.paired(part.contiguous().T.contiguous()).view(2, -1, k // 2, 2, 2)
             rows.copy_(pairs.permute(1, 4, 0, 3, 2))
         qweight = qweight.view(n, k // 2)
-        return groups.from_zero_points(entry, fetch, qweight, fetch("scales"), points)
+        return groups.from_zero_points(entry, fetch, qweight, fetch("scales"), points, grouping)
 
-    settings = {"group_size": groups.group_size_of(entry, k, count)}
-    return StoredLayer(entry, NAME, "w4a16", n, k, settings, build)
+    return StoredLayer(entry, NAME, "w4a16", n, k, {"group_size": grouping.size}, build)

@@ -1,6 +1,9 @@
 """ComfyUI's layers: comfy-kitchen's tensors, and a JSON object that names their format."""
 
 import json
+import re
+import reprlib
+from collections import defaultdict
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -8,18 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archkiln.checkpoints.files import Files, as_object, json_object
+from archkiln.checkpoints.documents import Document, as_object, check_size, json_object, word
+from archkiln.checkpoints.files import Files
 from archkiln.checkpoints.formats import groups
 from archkiln.checkpoints.stored import Entry, Fetch, Quantized, StoredLayer, fetch_bias
 from archkiln.nn import Int8Linear, SVDQuantLinear, W4A16Linear
+from archkiln.ops.svdquant_linear import route_code
 from archkiln.reference.svdquant import GROUP
 
 NAME = "comfyui"
 MARKER = "comfy_quant"
 _INT8, _AWQ, _SVDQUANT = "int8_tensorwise", "awq_w4a16", "svdquant_w4a4"
 _FULL_PRECISION = "full_precision_matrix_mult"
-_BYTES = ("I8", "U8")
+BYTES = ("I8", "U8")
 _TILE = 128
+_LONGEST_MARKER = 2**16
+_DECISIVE = ("format", "convrot", "convrot_groupsize", "act_unsigned", _FULL_PRECISION)
 
 
 def settings_in_headers(files: Files) -> dict[str, Any]:
@@ -28,26 +35,52 @@ def settings_in_headers(files: Files) -> dict[str, Any]:
     for file, metadata in files.metadata.items():
         if text := metadata.get("_quantization_metadata"):
             what = f"{file}: _quantization_metadata"
-            found |= as_object(json_object(text, what).get("layers"), f"{what}'s layers")
-    for name in [name for name in found if f"{name}.weight" not in files.headers]:
-        longer = [
-            key.removesuffix("_scale")
-            for key in files.headers
-            if key.endswith(f".{name}.weight_scale")
-        ]
-        if len(longer) == 1:
-            found.setdefault(longer[0].removesuffix(".weight"), found.pop(name))
+            found |= as_object(json_object(text.encode(), what).get("layers"), f"{what}'s layers")
+    longer = defaultdict(list)
+    for key in files.headers:
+        if (name := key.removesuffix(".weight_scale")) != key:
+            for dot in re.finditer(r"\.", name):
+                if (short := name[dot.end() :]) in found and f"{short}.weight" not in files.headers:
+                    longer[short].append(name)
+    for short, names in longer.items():
+        if len(names) == 1:
+            found.setdefault(names[0], found.pop(short))
     return found
 
 
-def describe(entry: Entry, settings: Any, unsigned: Callable[[str], bool] | None) -> StoredLayer:
-    """`settings` come from a header. The layer's own marker outranks them."""
-    what = f"{entry.file}: layer {entry.name}: {MARKER}"
+def is_blank(files: Files, key: str) -> bool:
+    header = files.headers[key]
+    readable = header.dtype == "U8" and prod(header.shape) <= _LONGEST_MARKER
+    return 0 in header.shape or (readable and not _text(files.read(key).flatten()))
+
+
+def _text(marker: Tensor) -> bytes:
+    return bytes(marker.tolist()).strip(b"\0 \t\r\n")
+
+
+def _settings_of(entry: Entry, in_header: Any) -> Document:
+    what, sources = f"{entry.file}: layer {entry.name}: {MARKER}", []
+    if in_header is not None:
+        sources.append({"format": in_header} if isinstance(in_header, str) else in_header)
     if MARKER in entry:
-        entry.claim(MARKER, "length", types=("U8",))
-        settings = json_object(bytes(entry.read(MARKER).tolist()), what)
-    settings = as_object({"format": settings} if isinstance(settings, str) else settings, what)
-    settings = as_object(settings.get("params") or {}, f"{what}'s params") | settings
+        check_size(entry.claim(MARKER, "length", types=("U8",))[0], _LONGEST_MARKER, what)
+        if not (text := _text(entry.read(MARKER))):
+            raise entry.error(f"its {MARKER} is empty, so how to read its codes is lost")
+        sources.append(json_object(text, what))
+    settings: Document = {}
+    for source in sources or [{"format": natural_format(entry)}]:
+        source = as_object(as_object(source, what).get("params") or {}, f"{what}'s params") | source
+        # ComfyUI would follow the header, and diffusers the marker.
+        for key in _DECISIVE:
+            if key in settings and source.get(key, settings[key]) != settings[key]:
+                raise entry.error(f"its {MARKER} and the file's header disagree on {key}")
+        settings |= source
+    return settings
+
+
+def describe(entry: Entry, in_header: Any, unsigned: Callable[[str], bool] | None) -> StoredLayer:
+    """Like ComfyUI and diffusers, this passes over the notes that converters add to settings."""
+    settings = _settings_of(entry, in_header)
     format = settings.get("format")
     if "num_experts" in settings:
         raise entry.lacking(f"a bank of experts in {format}")
@@ -61,11 +94,11 @@ def describe(entry: Entry, settings: Any, unsigned: Callable[[str], bool] | None
     raise entry.lacking(format) if format else entry.error(f"its {MARKER} names no format")
 
 
-def natural_settings(entry: Entry) -> dict[str, str] | None:
+def natural_format(entry: Entry) -> str | None:
     """comfy-kitchen saves no marker, but the keys of these two layouts leave no doubt."""
     if "weight_proj_down" in entry:
-        return {"format": _SVDQUANT}
-    return {"format": _AWQ} if "weight_zeros" in entry else None
+        return _SVDQUANT
+    return _AWQ if "weight_zeros" in entry else None
 
 
 def _setting(entry: Entry, settings: dict[str, Any], name: str, default: Any) -> Any:
@@ -73,11 +106,11 @@ def _setting(entry: Entry, settings: dict[str, Any], name: str, default: Any) ->
     allowed = (
         value in (0, 1)
         if isinstance(default, bool)
-        else isinstance(value, int | float) and value % 1 == 0
+        else isinstance(value, int | float) and abs(value) < 2**31 and value % 1 == 0
     )
     if not allowed:
         wanted = "true or false" if isinstance(default, bool) else "a whole number"
-        raise entry.error(f"{name} should be {wanted}, but is {value!r}")
+        raise entry.error(f"{name} should be {wanted}, but is {reprlib.repr(value)}")
     return type(default)(value)
 
 
@@ -105,9 +138,9 @@ def _int8(entry: Entry, settings: dict[str, Any]) -> StoredLayer:
 
 def _awq(entry: Entry, settings: dict[str, Any]) -> StoredLayer:
     """The kernels already leave the activations in float, as full_precision_matrix_mult asks."""
-    n, pairs = entry.claim("weight", "N", "K / 2", types=_BYTES)
+    n, pairs = entry.claim("weight", "N", "K / 2", types=BYTES)
     k, (count, _) = 2 * pairs, entry.claim("weight_scale", "K / G", n)
-    entry.claim("weight_zeros", count, n)
+    entry.claim(zeros_part := entry.spelling("weight_zeros", "weight_zero"), count, n)
     group_size = groups.group_size_of(entry, k, count)
     if (stated := _setting(entry, settings, "group_size", group_size)) not in (
         group_size,
@@ -116,7 +149,7 @@ def _awq(entry: Entry, settings: dict[str, Any]) -> StoredLayer:
         raise entry.error(f"its group_size is {stated}, but its scales are for {k // count}")
 
     def build(fetch: Fetch) -> W4A16Linear:
-        scales, zeros = fetch("weight_scale"), fetch("weight_zeros")
+        scales, zeros = fetch("weight_scale"), fetch(zeros_part)
         added = zeros.to(scales.dtype) if zeros.any() else None
         return W4A16Linear(fetch("weight"), scales, added, fetch_bias(entry, fetch), group_size)
 
@@ -134,18 +167,22 @@ def _svdquant(entry: Entry, settings: dict[str, Any], unsigned: bool) -> StoredL
     k, rank = entry.claim(sides[1], "K", "R")
     entry.claim(sides[0], k)
     if len(entry.header("weight").shape) == 4:
-        tiles, *_ = entry.claim("weight", "N / 128", k // GROUP, GROUP // 2, _TILE, types=_BYTES)
+        tiles, *_ = entry.claim("weight", "N / 128", k // GROUP, GROUP // 2, _TILE, types=BYTES)
         entry.claim("weight_scale", tiles, k // GROUP, _TILE)
         entry.claim(sides[2], tiles, rank, _TILE)
         n = tiles * _TILE
     else:
-        n, _k = entry.claim("weight", "N", k // 2, types=_BYTES)
+        n, _k = entry.claim("weight", "N", k // 2, types=BYTES)
         entry.claim("weight_scale", k // GROUP, n)
         entry.claim(sides[2], n, rank)
 
     def build(fetch: Fetch) -> SVDQuantLinear:
         wgt, wscales, smooth, down, up = map(fetch, ("weight", "weight_scale", *sides))
-        return SVDQuantLinear(wgt, wscales, smooth, down, up, fetch_bias(entry, fetch), unsigned)
+        layer = SVDQuantLinear(wgt, wscales, smooth, down, up, fetch_bias(entry, fetch), unsigned)
+        if (route := settings.get("preferred_route")) is not None:
+            layer.preferred_route = word(route)
+            route_code(layer.preferred_route)
+        return layer
 
     return StoredLayer(
         entry, NAME, "svdquant", n, k, {"rank": rank, "act_unsigned": int(unsigned)}, build
@@ -169,6 +206,8 @@ def pack(layer: Quantized) -> dict[str, Tensor]:
         tensors["weight_scale"] = scales if len(scales) == layer.out_features else scales[0, 0]
     elif isinstance(layer, SVDQuantLinear):
         settings = {"format": _SVDQUANT, "act_unsigned": bool(layer.act_unsigned)}
+        if layer.preferred_route != "fastest":
+            settings["preferred_route"] = layer.preferred_route
         tensors["weight_smooth_factor"] = layer.weight_smooth_factor.flatten()
     else:
         settings = {"format": _AWQ, "group_size": layer.in_features // len(layer.wscales)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archkiln.checkpoints.files import as_object
+from archkiln.checkpoints.documents import Document, as_object, word
 from archkiln.checkpoints.formats import groups
 from archkiln.checkpoints.stored import Entry, Fetch, StoredLayer
 from archkiln.nn import W4A16Linear
@@ -14,13 +14,17 @@ from archkiln.reference.w4a16 import WHOLE_ROWS
 
 NAME = "compressed-tensors"
 _PACKED = "pack-quantized"
-_ZEROS = "weight_zero_point"
+_ZEROS, _G_IDX = "weight_zero_point", "weight_g_idx"
+_REORDERED = ("group", "dynamic", "true")
 
 
-def describe(entry: Entry) -> StoredLayer:
+def describe(entry: Entry, config: Document) -> StoredLayer:
     if entry.header("weight_packed").dtype == "U8":
         raise entry.lacking("NVFP4" if "weight_global_scale" in entry else "MXFP4")
-    _check_config(entry)
+    schemes = _schemes(entry, config)
+    symmetries = {scheme.get("symmetric") is not False for scheme in schemes}
+    if symmetries == {False} and _ZEROS not in entry:
+        raise entry.error(f"its config says that it is asymmetric, but {_ZEROS} is missing")
     n, words = entry.claim("weight_packed", "N", "K / 8", types=groups.WORDS)
     entry.claim("weight_shape", 2, types=groups.INDICES)
     rows, k = entry.read("weight_shape").tolist()
@@ -32,47 +36,42 @@ def describe(entry: Entry) -> StoredLayer:
     unpacked = _ZEROS in entry and entry.header(_ZEROS).dtype == "I8"
     if _ZEROS in entry:
         entry.claim(_ZEROS, n if unpacked else -(-n // 8), count, types=("I32", "I8"))
-    if "weight_g_idx" in entry:
-        entry.claim("weight_g_idx", k, types=groups.INDICES)
+    g_idx = None
+    if _G_IDX in entry:
+        entry.claim(_G_IDX, k, types=groups.INDICES)
+        g_idx = None if (entry.read(_G_IDX) == -1).all() else _G_IDX  # -1 was never filled in
+    elif schemes and all(word(scheme.get("actorder")) in _REORDERED for scheme in schemes):
+        raise entry.error(f"its config reorders its columns, but {_G_IDX} is missing")
+    grouping = groups.grouping_of(entry, config, k, count, g_idx)
 
     def build(fetch: Fetch) -> W4A16Linear:
-        points = g_idx = None
+        points = None
         if _ZEROS in entry:
             stored = fetch(_ZEROS).T
             points = stored + groups.MIDDLE if unpacked else groups.unpack_words(stored)[:, :n]
-        if "weight_g_idx" in entry and ((g_idx := fetch("weight_g_idx")) == -1).all():
-            g_idx = None  # allocated, and never filled in
+            if symmetries == {True} and (points != groups.MIDDLE).any():
+                raise entry.error(f"its config says that it is symmetric, but {_ZEROS} is not 0")
         qweight, scales = groups.as_bytes(fetch("weight_packed")), fetch("weight_scale").T
-        return groups.from_zero_points(entry, fetch, qweight, scales, points, g_idx)
+        return groups.from_zero_points(entry, fetch, qweight, scales, points, grouping)
 
-    settings = {"group_size": groups.group_size_of(entry, k, count)}
-    return StoredLayer(entry, NAME, "w4a16", n, k, settings, build)
+    return StoredLayer(entry, NAME, "w4a16", n, k, {"group_size": grouping.size}, build)
 
 
-def _check_config(entry: Entry) -> None:
-    """The tensors give the layout. The config can ask for more than they show."""
-    config, where = entry.files.quantization_config, f"{entry.files.path}: in its config,"
-    if config.get("transform_config"):
-        raise entry.lacking(f"{_PACKED} with a transform_config")
-    symmetries = []
-    for name, group in as_object(
-        config.get("config_groups") or {}, f"{where} config_groups"
-    ).items():
+def _schemes(entry: Entry, config: Document) -> list[Document]:
+    """What each 4-bit group of the config says of its weights."""
+    where, schemes = f"{entry.files.path}: in its config,", []
+    config_groups = as_object(config.get("config_groups") or {}, f"{where} config_groups")
+    for name, group in config_groups.items():
         if not isinstance(group, dict):  # a preset, with its targets
-            if name.upper().startswith("W4A") and not name.upper().startswith("W4A16"):
-                raise entry.lacking(name)
-            symmetries.append(True)
+            if word(name) in ("w4a16", "w4a16_asym"):
+                schemes.append({"symmetric": word(name) == "w4a16"})
             continue
-        weights = as_object(group.get("weights") or {}, f"{where} {name}.weights")
-        if str(weights.get("num_bits")) != "4":
-            continue
-        if str(weights.get("type", "int")).strip().lower() == "int" and group.get(
-            "input_activations"
-        ):
-            raise entry.lacking(f"{_PACKED} with quantized activations")
-        symmetries.append(weights.get("symmetric") is not False)
-    if symmetries and not any(symmetries) and _ZEROS not in entry:
-        raise entry.error(f"its config says that it is asymmetric, but {_ZEROS} is missing")
+        weights = as_object(group.get("weights") or {}, f"{where} {name:.60}.weights")
+        if word(weights.get("num_bits")) == "4":
+            schemes.append(weights)
+    if schemes and all(word(scheme.get("type", "int")) != "int" for scheme in schemes):
+        raise entry.lacking(f"{_PACKED} with codes that are not integers")
+    return schemes
 
 
 def obstacle(layer: W4A16Linear) -> str:

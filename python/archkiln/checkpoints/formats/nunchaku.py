@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archkiln.checkpoints.documents import Document
 from archkiln.checkpoints.formats import groups
 from archkiln.checkpoints.stored import Entry, Fetch, StoredLayer, fetch_bias
 from archkiln.nn import SVDQuantLinear, W4A16Linear
@@ -61,14 +62,11 @@ def is_unsigned(name: str, k: int, rows_of: Callable[[str], int | None]) -> bool
     return bool(_SECOND_OF_AN_MLP.search(name)) and not gated
 
 
-def _is_lite(entry: Entry) -> bool:
-    """diffusers' variant fits its models as they are: nothing is unsigned or interleaved."""
-    return entry.files.quantization_config.get("quant_method") == "nunchaku_lite"
-
-
-def describe(entry: Entry, unsigned: Callable[[str], bool] | None) -> StoredLayer:
+def describe(entry: Entry, config: Document, unsigned: Callable[[str], bool] | None) -> StoredLayer:
+    # diffusers' variant fits its models as they are: nothing is unsigned or interleaved.
+    is_lite = config.get("quant_method") == "nunchaku_lite"
     if "wzeros" in entry:
-        return _w4a16(entry)
+        return _w4a16(entry, is_lite)
     if entry.header("wscales").dtype.startswith("F8") or "wtscale" in entry:
         raise entry.lacking("Nunchaku's NVFP4")
     n, pairs = entry.claim("qweight", "N", "K / 2", types=("I8",))
@@ -95,7 +93,7 @@ def describe(entry: Entry, unsigned: Callable[[str], bool] | None) -> StoredLaye
         return next((header.shape[0] for header in found if header and header.shape), None)
 
     if unsigned is None:
-        act_unsigned = is_unsigned(entry.name, k, rows_of) and not _is_lite(entry)
+        act_unsigned = is_unsigned(entry.name, k, rows_of) and not is_lite
     else:
         act_unsigned = bool(unsigned(entry.name))
 
@@ -115,7 +113,7 @@ def describe(entry: Entry, unsigned: Callable[[str], bool] | None) -> StoredLaye
     return StoredLayer(entry, NAME, "svdquant", n, k, settings, build)
 
 
-def _w4a16(entry: Entry) -> StoredLayer:
+def _w4a16(entry: Entry, is_lite: bool) -> StoredLayer:
     """A modulation layer comes back as diffusers has it: in whole chunks, and without the +1."""
     quads, pairs = entry.claim("qweight", "N / 4", "K / 2", types=groups.WORDS)
     n, k = 4 * quads, 2 * pairs
@@ -125,7 +123,7 @@ def _w4a16(entry: Entry) -> StoredLayer:
     entry.claim("wscales", rows, n)
     entry.claim("wzeros", rows, n)
     chunks = 1
-    if _MODULATION.search(entry.name) and not _is_lite(entry):
+    if _MODULATION.search(entry.name) and not is_lite:
         if n not in (3 * k, 6 * k):
             raise entry.error(f"a modulation layer has 3 or 6 chunks of {k} rows, not {n} rows")
         chunks = n // k
@@ -159,6 +157,7 @@ def holds(name: str, layer: SVDQuantLinear, rows_of: Callable[[str], int | None]
         _fits(layer.out_features, layer.in_features, layer.rank)
         and layer.rank > 0
         and layer.weight_scale.itemsize == 2
+        and layer.preferred_route == "fastest"
         and name_tells
     )
 
