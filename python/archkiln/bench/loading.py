@@ -94,10 +94,10 @@ def main() -> None:
     print("| Format | GB | Seconds | Peak MB beyond the model |\n|---|---|---|---|")
     for format in given.formats:
         # A process of its own has a peak of its own.
-        fresh = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with TemporaryDirectory() as name, fresh:
             folder = Path(name)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as writer:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as writer:
                 writer.submit(_write, folder, format, given.blocks).result()
             size = sum(file.stat().st_size for file in folder.iterdir())
             seconds, extra = fresh.submit(_measure, folder, given.blocks, given.device).result()
