@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import archkiln as ak
-from archkiln.checks.w4a16 import assert_matches, check_linear, layer, shuffled
+from archkiln.checks.w4a16 import TOLERANCE, assert_matches, check_linear, layer, shuffled
 from archkiln.reference import w4a16 as reference
 from archkiln.runtime.module import module_of
 from support.layouts import views
@@ -161,6 +161,31 @@ def test_empty_inputs_and_outputs(anywhere):
     assert ak.w4a16_linear(anywhere.randn(0, 3, 64), **layer(anywhere, 8, 64)).shape == (0, 3, 8)
     assert ak.w4a16_linear(anywhere.randn(3, 64), **layer(anywhere, 0, 64)).shape == (3, 0)
     assert ak.w4a16_linear(anywhere.randn(64), **layer(anywhere, 8, 64)).shape == (8,)
+
+
+@pytest.mark.parametrize(("m", "n", "reorder"), [(1, 67, False), (5, 24, True), (70, 9, False)])
+def test_float32_rows_with_float16_scales(anywhere, m, n, reorder):
+    weights = layer(anywhere, n, 192, dtype=torch.float16, zeros=m != 5, bias=m != 70)
+    order = shuffled(anywhere, 192) if reorder else None
+    x = 1e5 * anywhere.randn(m, 200, dtype=torch.float32)
+    for view in (x[:, :192], x[:, 1:193], x[None, :, 8:].contiguous()):
+        out = ak.w4a16_linear(view, **weights, input_order=order)
+        exact = reference.product(view, *list(weights.values())[:4], order)
+        assert (out.dtype, out.shape) == (torch.float32, exact.shape)
+        assert (out - exact).norm() <= TOLERANCE[torch.float16] * exact.norm()
+
+
+def test_float32_rows_that_are_zero_not_finite_or_absent(anywhere):
+    weights = layer(anywhere, 9, 64, dtype=torch.float16)
+    x = anywhere.randn(4, 64, dtype=torch.float32)
+    clean = ak.w4a16_linear(x, **weights)
+    x[0], x[1, 5], x[2, 63] = 0, torch.nan, -torch.inf
+    out = ak.w4a16_linear(x, **weights)
+    assert torch.equal(out[0], weights["bias"].float())
+    assert not out[1:3].isfinite().any()
+    assert torch.equal(out[3], clean[3])
+    assert ak.w4a16_linear(x[:0], **weights).shape == (0, 9)
+    assert ak.w4a16_linear(x, **layer(anywhere, 0, 64, dtype=torch.float16)).shape == (4, 0)
 
 
 def test_gemv_awq_takes_the_type_of_its_scales(anywhere):

@@ -68,7 +68,8 @@ def test_a_layer_waits_for_the_kernel_that_wrote_any_input(gpu, m, written):
 
 
 @pytest.mark.parametrize("m", [1, 16, 64, 1024])
-def test_a_chain_equals_one_that_stops_after_every_layer(gpu, m):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_chain_equals_one_that_stops_after_every_layer(gpu, m, dtype):
     def chain(pause):
         x = start
         for _ in range(12):
@@ -76,7 +77,9 @@ def test_a_chain_equals_one_that_stops_after_every_layer(gpu, m):
             pause()
         return x
 
-    start, weights = gpu.randn(m, 2048), layer(gpu, 2048, 2048, zeros=False)
+    scales_dtype = torch.float16 if dtype is torch.float32 else dtype
+    start = gpu.randn(m, 2048, dtype=dtype)
+    weights = layer(gpu, 2048, 2048, dtype=scales_dtype, zeros=False)
     weights["wzeros"] = weights["wscales"] / 2
     expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -16,7 +16,6 @@ from archkiln.ops.w4a16_linear import check_supported, check_weights, w4a16_line
 from archkiln.reference import w4a16 as reference
 
 _NAME = "W4A16Linear"
-_SMALLEST_PEAK = torch.finfo(torch.float32).tiny
 
 
 def input_dtype(*wanted: torch.dtype) -> torch.dtype:
@@ -252,10 +251,7 @@ def _mixed_product(
     """w4a16_linear for an x that is not of the scales' type."""
     float_code(_NAME, "x", x.dtype)
     if x.dtype is torch.float32 and scales.dtype is torch.float16:
-        # Each row is brought within ±1, which keeps float16's precision without its narrow range.
-        peaks = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True).clamp_min(_SMALLEST_PEAK)
-        out = w4a16_linear((x / peaks).half(), qweight, scales, zeros, None, *rest)
-        return out * peaks if bias is None else torch.addcmul(bias.flatten(), out, peaks)
+        return w4a16_linear(x, qweight, scales, zeros, bias, *rest)
     if scales.dtype is not torch.bfloat16:
         scales, zeros = scales.bfloat16(), None if zeros is None else zeros.bfloat16()
     return w4a16_linear(x.bfloat16(), qweight, scales, zeros, bias, *rest).to(x.dtype)

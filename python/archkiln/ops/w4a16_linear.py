@@ -7,7 +7,7 @@ from torch import Tensor
 
 import archkiln.launch as launch
 from archkiln.errors import UnsupportedError
-from archkiln.ops.placement import GPU, off_gpu
+from archkiln.ops.placement import GPU, Placement, off_gpu
 from archkiln.ops.registry import torch_op
 from archkiln.ops.tensors import (
     FLOAT_CODES,
@@ -20,7 +20,7 @@ from archkiln.ops.tensors import (
 from archkiln.reference import w4a16 as reference
 from archkiln.runtime.module import module_of
 
-_OP = "w4a16_linear"
+_OP, _FP32_CALL = "w4a16_linear", "w4a16_linear_fp32"
 _BYTE_TYPES = (torch.int8, torch.uint8)
 _RUN = 8  # the 16-bit elements in 16 bytes
 _LONGEST_STRIDE = 2**22
@@ -39,7 +39,8 @@ def w4a16_linear(
 
     `qweight` is int8 or uint8 [N, K / 2], with unsigned codes and even columns in the low nibbles.
     `wscales` and `wzeros` are [K / group_size, N] in x's type, float16 or bfloat16. A `group_size`
-    of -1 means whole rows. `input_order` is int32 [K].
+    of -1 means whole rows. `input_order` is int32 [K]. With float16 scales x may also be float32,
+    and keeps its range.
     """
     return _w4a16_linear(x, qweight, wscales, wzeros, bias, group_size, input_order)
 
@@ -110,7 +111,8 @@ def _w4a16_linear(
     if qweight.device != where:
         raise mismatch(_OP, "qweight", f"on {where}", qweight)
     n = check_weights(_OP, k, qweight, wscales, wzeros, group_size)
-    if wscales.dtype is not dtype or dtype not in FLOAT_CODES:
+    wide = dtype is torch.float32 and wscales.dtype is torch.float16
+    if not wide and (wscales.dtype is not dtype or dtype not in FLOAT_CODES):
         check_supported(_OP, dtype)
         raise mismatch(_OP, "wscales", f"of x's type, {dtype}", wscales)
     code, bias_code = FLOAT_CODES[dtype], 0
@@ -123,8 +125,13 @@ def _w4a16_linear(
     ):
         raise mismatch(_OP, "input_order", f"int32 [{k}] on {where}", input_order)
 
-    place = GPU if x.is_cuda else off_gpu(_OP, x, m=m, n=n, k=k, dtype=code, group_size=group_size)
+    place: Placement | None = GPU
+    if not x.is_cuda:
+        call, codes = (_FP32_CALL, {}) if wide else (_OP, {"dtype": code})
+        place = off_gpu(call, x, m=m, n=n, k=k, group_size=group_size, **codes)
     if place is None:
+        if wide:
+            return reference.narrowed_product(x, qweight, wscales, wzeros, bias, input_order)
         exact = reference.product(x, qweight, wscales, wzeros, bias, input_order, torch.float32)
         return exact.to(dtype)
 
@@ -137,14 +144,25 @@ def _w4a16_linear(
         wzeros = _padded(wzeros, n)
     order_address = gathered_address = 0
     if input_order is not None:
-        input_order, gathered = packed(input_order, torch.int32), place.empty((m, k), dtype, device)
+        input_order = packed(input_order, torch.int32)
+        gathered = place.empty((m, k), wscales.dtype, device)
         order_address, gathered_address = address(input_order), address(gathered)
     out = place.empty((*leading, n), dtype, device)
+    zeros_address = 0 if wzeros is None else address(wzeros)
+    bias_address = 0 if bias is None else address(bias)
+    if wide:
+        size = launch.w4a16_linear_fp32_workspace_bytes(m, n, k)
+        workspace = place.empty((size,), torch.int8, device)
+        launch.w4a16_linear_fp32(
+            address(x), address(qweight), address(wscales), address(out), address(workspace),
+            m, n, k, x_stride, group_size, order_address, gathered_address,
+            zeros_address, bias_address, bias_code, device, place.stream(device),
+        )  # fmt: skip
+        return out
     launch.w4a16_linear(
         address(x), address(qweight), address(wscales), address(out),
         m, n, k, x_stride, code, group_size, order_address, gathered_address,
-        0 if wzeros is None else address(wzeros), 0 if bias is None else address(bias), bias_code,
-        device, place.stream(device),
+        zeros_address, bias_address, bias_code, device, place.stream(device),
     )  # fmt: skip
     return out
 

@@ -69,3 +69,23 @@ def product(
         x = x[..., inside].masked_fill(inside != input_order, torch.nan)
     out = x @ dequantize(qweight.contiguous(), wscales, wzeros, dtype).T
     return out if bias is None else out + bias.flatten().to(dtype)
+
+
+def row_peaks(x: Tensor) -> Tensor:
+    """Each row's largest magnitude, held where it and its reciprocal are normal in fp32."""
+    return x.abs().amax(-1, keepdim=True).clamp(2.0**-126, 2.0**126)
+
+
+def narrowed_product(
+    x: Tensor,
+    qweight: Tensor,
+    wscales: Tensor,
+    wzeros: Tensor | None,
+    bias: Tensor | None,
+    input_order: Tensor | None,
+) -> Tensor:
+    """`product` for an fp32 x, through fp16 rows that are divided by their peaks."""
+    peaks = row_peaks(x)
+    out = product((x / peaks).half(), qweight, wscales, wzeros, None, input_order, torch.float32)
+    out = out.half() * peaks
+    return out if bias is None else out + bias.flatten()

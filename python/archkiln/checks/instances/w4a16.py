@@ -1,8 +1,10 @@
 import torch
 
 import archkiln as ak
-from archkiln.checks.machine import Machine
+from archkiln.checks.machine import DTYPES, Machine
 from archkiln.checks.w4a16 import check_linear, layer, shuffled
+from archkiln.ops.tensors import FLOAT_CODES
+from archkiln.reference import w4a16 as reference
 
 # k, n and the group size: every group size, odd numbers of groups, and ragged tiles.
 LAYERS = [(32, 8, 32), (416, 136, 32), (320, 67, 64), (384, 9, 128), (768, 24, 256), (160, 40, -1)]
@@ -33,4 +35,33 @@ def gather_columns(machine: Machine, schedule: str) -> None:
         assert torch.equal(gathered, x[:, order])
 
 
-CHECKS = [w4a16_gemm, gather_columns]
+def narrow_rows(machine: Machine, schedule: str) -> None:
+    address = machine.emulator.address if machine.emulator else torch.Tensor.data_ptr
+    sizes = torch.tensor([1, 1e5, 1e-30, 0, 1, 1, 1], device=machine.device)[:, None]
+    for k in (32, 2080):
+        x = (machine.randn(7, k + 4, dtype=torch.float32) * sizes)[:, :k]
+        x[4, 0], x[5, k // 3], x[6, -1] = -1e6, 1e9, 3e38
+        narrowed = torch.full((7, k), torch.nan, dtype=torch.float16, device=machine.device)
+        peaks = torch.full_like(sizes, torch.nan)
+        ak.launch.narrow_rows(*map(address, (x, narrowed, peaks)), 7, k, k + 4, x.get_device())
+        assert torch.equal(peaks, reference.row_peaks(x))
+        # One rounding to fp16, after a reciprocal that is good to fp32's last bits.
+        exact = x.double() / peaks
+        torch.testing.assert_close(narrowed.double(), exact, rtol=2**-11 + 2**-21, atol=2**-25)
+
+
+def widen_rows(machine: Machine, schedule: str) -> None:
+    address = machine.emulator.address if machine.emulator else torch.Tensor.data_ptr
+    for n, dtype in zip((1, 67, 512, 1157), (*DTYPES, None), strict=True):
+        product = machine.randn(3, n, dtype=torch.float16)
+        peaks = torch.tensor([[0.3], [1e5], [1e30]], device=machine.device)
+        out, exact = torch.full_like(product.float(), torch.nan), product.double() * peaks
+        terms = (0, 0)
+        if dtype is not None:
+            bias = machine.randn(n, dtype=dtype)
+            terms, exact = (address(bias), FLOAT_CODES[dtype]), exact + bias
+        ak.launch.widen_rows(*map(address, (product, peaks, out)), 3, n, *terms, out.get_device())
+        torch.testing.assert_close(out.double(), exact, rtol=2**-23, atol=0)
+
+
+CHECKS = [w4a16_gemm, gather_columns, narrow_rows, widen_rows]
