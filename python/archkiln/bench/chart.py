@@ -16,8 +16,9 @@ def speed_ratios(runs: Iterable[Mapping[str, Any]]) -> dict[str, list[float]]:
     for run in runs:
         for name, suite in run["suites"].items():
             for result in suite["results"]:
-                (_, ours), *rivals = result["microseconds"].items()
-                for rival, time in rivals:
+                rivals = dict(result["microseconds"])
+                ours = rivals.pop("archkiln")
+                for rival, time in rivals.items():
                     rows.setdefault(f"{name}, against {rival}", []).append(time / ours)
     return rows
 
