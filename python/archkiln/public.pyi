@@ -11,6 +11,7 @@ from archkiln.ops.int8_attention import (
     int8_attention_is_available as int8_attention_is_available,
 )
 from archkiln.ops.int8_attention import prequantize_int8_attention as prequantize_int8_attention
+from archkiln.ops.int8_attention_varlen import int8_attention_varlen as int8_attention_varlen
 from archkiln.ops.int8_linear import int8_linear as int8_linear
 from archkiln.ops.quantize_int8 import dequantize_int8_convrot as dequantize_int8_convrot
 from archkiln.ops.quantize_int8 import dequantize_int8_simple as dequantize_int8_simple

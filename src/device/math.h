@@ -17,6 +17,7 @@ AK_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c);
 AK_DEVICE float fma_with_subnormals(float a, float b, float c) { return fma(a, b, c); }
 AK_DEVICE float abs(float x) { return __builtin_fabsf(x); }
 AK_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+AK_DEVICE float log2(float x) { return __builtin_amdgcn_logf(x); }
 AK_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 AK_DEVICE float rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 
@@ -48,12 +49,6 @@ AK_DEVICE uint32_t dot4_unsigned(uint32_t a, uint32_t b, uint32_t sum) {
 AK_DEVICE float min_number(float a, float b) { return __builtin_fminf(a, b); }
 AK_DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }
 AK_DEVICE float max_or_nan(float a, float b) { return __builtin_elementwise_maximum(a, b); }
-
-// The larger of each pair of unsigned 16-bit halves.
-AK_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) {
-  using Halves = uint16_t __attribute__((ext_vector_type(2)));
-  return bit_cast<uint32_t>(__builtin_elementwise_max(bit_cast<Halves>(a), bit_cast<Halves>(b)));
-}
 #else
 AK_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 AK_DEVICE float fma_with_subnormals(float a, float b, float c) {
@@ -63,6 +58,10 @@ AK_DEVICE float fma_with_subnormals(float a, float b, float c) {
 AK_DEVICE float abs(float x) { return fabsf(x); }
 AK_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+AK_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 AK_DEVICE float reciprocal(float x) {
@@ -87,7 +86,6 @@ AK_DEVICE uint32_t dot4_unsigned(uint32_t a, uint32_t b, uint32_t sum) { return 
 AK_DEVICE float min_number(float a, float b) { return fminf(a, b); }
 AK_DEVICE float max_number(float a, float b) { return fmaxf(a, b); }
 AK_DEVICE float max_or_nan(float a, float b) { return max_magnitude(a, b); }
-AK_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
 #endif
 
 // The low bytes of four sums with kRounder, which `raised(i)` gives.

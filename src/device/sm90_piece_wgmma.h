@@ -4,6 +4,7 @@
 
 #include "device/piece_tile.h"
 #include "device/sm90_wgmma.h"
+#include "device/wave.h"
 
 namespace ak {
 
@@ -14,6 +15,13 @@ struct PieceDescriptor {
 
   AK_DEVICE explicit PieceDescriptor(SharedAddress tile) : low(tile / 16 % 0x4000 + (Rows << 16)) {}
 
+  // Held in a register, where ptxas would work it out again in each round of a loop.
+  AK_DEVICE PieceDescriptor held() const {
+    PieceDescriptor copy = *this;
+    copy.low = uniform(low);
+    return copy;
+  }
+
   // Element `index` of an array. All but a multiply-add can then be hoisted out of a loop.
   template <class Tile>
   AK_DEVICE PieceDescriptor(const Tile* tiles, uint32_t index)
@@ -21,8 +29,9 @@ struct PieceDescriptor {
     low += index * (sizeof(Tile) / 16);
   }
 
-  AK_DEVICE uint64_t at(uint32_t row, uint32_t piece) const {
-    return uint64_t(128 / 16) << 32 | low + PieceTile<Rows>::offset(row, piece) / 16;
+  // In the tile that starts `bytes` further on.
+  AK_DEVICE uint64_t at(uint32_t row, uint32_t piece, uint32_t bytes = 0) const {
+    return uint64_t(128 / 16) << 32 | low + (bytes + PieceTile<Rows>::offset(row, piece)) / 16;
   }
 };
 

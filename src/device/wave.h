@@ -56,7 +56,17 @@ AK_DEVICE void keep_order() {
   __builtin_amdgcn_sched_barrier(0);
 }
 #else
+// A kernel that is short of registers defines this before any include. What follows from the index
+// is then worked out where it is used, and not held across the main loop.
+#ifdef AK_REREAD_THREAD_INDEX
+AK_DEVICE uint32_t thread_x() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+#else
 AK_DEVICE uint32_t thread_x() { return threadIdx.x; }
+#endif
 AK_DEVICE uint32_t thread_y() { return threadIdx.y; }
 AK_DEVICE uint32_t block_width() { return blockDim.x; }
 AK_DEVICE uint32_t block_height() { return blockDim.y; }

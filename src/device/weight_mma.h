@@ -39,6 +39,30 @@ struct WeightMma {
     }
   }
 
+  // Where a lane serves two tokens, it owns one of them, and so does that token's scalar work
+  // alone.
+  template <class T>
+  static AK_DEVICE T owned(const T (&values)[Int8Mma::kRuns]) {
+    return lane_index() % 2 ? values[Int8Mma::kRuns - 1] : values[0];
+  }
+  template <class T>
+  static AK_DEVICE T reduce_to_owner(const T (&values)[Int8Mma::kRuns], auto combine) {
+#if AK_HAS_MMA_SYNC
+    const bool odd = lane_index() % 2;
+    const T pair = combine(odd ? values[1] : values[0], swap_lanes<1>(odd ? values[0] : values[1]));
+    return combine(pair, swap_lanes<2>(pair));
+#else
+    return reduce_token(values[0], combine);
+#endif
+  }
+  static AK_DEVICE float from_owner(float value, int run) {
+#if AK_HAS_MMA_SYNC
+    return __shfl_sync(~0u, value, run, 4);
+#else
+    return value;
+#endif
+  }
+
 #if AK_HAS_MMA_SYNC
   static AK_DEVICE uint32_t weight_word(uint32_t piece, uint32_t word) { return 4 * word + piece; }
 

@@ -10,7 +10,7 @@ import archkiln as ak
 from archkiln.bench.timers import abba, device_microseconds, host_microseconds
 from archkiln.integrations.attention import is_faster
 
-LENGTHS = (3072, 4096, 6144, 8192, 12288, 16384)
+LENGTHS = (1536, 2304, 3072, 4096, 8192, 16384)
 # Heads, KV heads, head size and mask; then the queries or the keys, if they are not the length.
 VARIANTS = [
     *((heads, heads, 128, "none") for heads in (24, 8, 4, 1)),
@@ -23,6 +23,7 @@ VARIANTS = [
     (24, 24, 128, "none", 1024, None),
     (24, 24, 128, "none", 2048, None),
     (24, 24, 128, "none", None, 2048),
+    (24, 24, 128, "none", None, 512),
 ]
 
 
@@ -58,7 +59,7 @@ def attention_calls(length, heads, kv_heads, head_dim, masking, queries=None, ke
         "ours": partial(whole, partial(ak.int8_attention, token_major=True)),
         "sdpa": partial(whole, sdpa),
     }
-    return calls, is_faster(q, k, options["attn_mask"])
+    return calls, is_faster(q, k, options["attn_mask"], options["is_causal"])
 
 
 def attention():
@@ -67,7 +68,7 @@ def attention():
         cells = []
         for length in LENGTHS:
             calls, taken = attention_calls(length, *variant)
-            times = abba({name: partial(stream_timer, call) for name, call in calls.items()}, 1)
+            times = abba({name: partial(stream_timer, call) for name, call in calls.items()}, 3)
             cells.append(f"{times['sdpa'] / times['ours']:.2f}{'*' * taken}")
         print(variant, *cells, sep=" | ")
 

@@ -16,7 +16,7 @@ def is_taken(length, heads, kv_heads, head_dim, masking, queries=None, keys=None
         q = torch.empty(1, heads, queries or length, head_dim)
         k = torch.empty(1, kv_heads, keys or length, head_dim)
         masks = {"keys": torch.empty(1, length), "scores": torch.empty(length, length)}
-    return is_faster(q, k, masks.get(masking))
+    return is_faster(q, k, masks.get(masking), masking == "causal")
 
 
 def test_the_default_takes_the_bold_cells_and_none_is_a_loss():
@@ -31,5 +31,5 @@ def test_the_default_takes_the_bold_cells_and_none_is_a_loss():
 
 def test_the_default_never_runs_the_cpu_reference():
     q = torch.empty(1, 1, 1, 128).expand(1, 32, 8192, 128)
-    assert is_faster(q, q, None)
+    assert is_faster(q, q, None, False)
     assert attend(q, q, q, None, False, None, None) is None

@@ -1,6 +1,6 @@
 import pytest
 
-from support.machines import open_machine
+from support.machines import Machine, open_machine
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "gfx1201"])
@@ -8,3 +8,13 @@ def kernels(request):
     """For what the wrapper decides, which is the same on every target."""
     with open_machine(request.param) as opened:
         yield opened
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu", "gfx1201"])
+def somewhere(request):
+    """As `kernels`, and also the CPU reference."""
+    if request.param == "cpu":
+        yield Machine("cpu", "cpu")
+    else:
+        with open_machine(request.param) as opened:
+            yield opened

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import archkiln as ak
-from archkiln.bench.quality import rounded_attention
 from archkiln.checks import int8 as int8_checks
 from archkiln.checks import svdquant as svdquant_checks
 from archkiln.checks import w4a16 as w4a16_checks
 from archkiln.reference import attention as reference
+from archkiln.reference import int8_attention as rounding
 from support.checkpoints import chain, error, llama, load, quantized
-from support.real_model import ATTENTIONS, LINEARS, captured
+from support.real_model import ATTENTIONS, LINEARS, TOKENS, captured
 
 pytestmark = pytest.mark.gpu
 BATCHES = (slice(1), slice(1, 17), slice(None))  # the first token alone has the largest outliers
@@ -76,9 +76,8 @@ def test_svdquant(real, gpu, route, limit):
 def test_int8_attention(gpu, dtype, block):
     q, k, v = (captured()[f"{block}.{part}"].to(gpu.device, dtype) for part in "qkv")
     out = ak.int8_attention(q, k, v, is_causal=True)
-    # Beside a sink, a tile's other keys get few of the 255 steps. That is the recipe's error and
-    # not the kernel's, so the tight check is against the recipe.
-    recipes = (rounded_attention(q, k, v, q.shape[3] ** -0.5, tile) for tile in (64, 128))
+    rounded = rounding.quantize(q, k, v, q.shape[3] ** -0.5, None, True)
+    recipes = (rounding.attend(rounded, TOKENS, TOKENS, None, 0, tile) for tile in (64, 128))
     assert min(error(out, recipe) for recipe in recipes) < 0.004
     assert error(out, reference.attention(q, k, v, is_causal=True)) < 0.03
 

@@ -200,7 +200,7 @@ def test_the_producer_uses_the_last_steps_statistics(kernels, monkeypatch):
     check_chunked(qkv, described, 64, stale, False, block_len=block_len, coarse_gate=gate)
 
 
-def test_the_producer_clips_values_that_outgrow_their_scale(kernels):
+def test_values_may_outgrow_the_scales_of_the_step_before(kernels):
     qkv, described = projection(kernels, 70, 1, 64, 8)
     qkv[:, 128:] = 3
     statistics = (
@@ -208,7 +208,7 @@ def test_the_producer_clips_values_that_outgrow_their_scale(kernels):
         torch.full((1, 64), 1 / 127, device=qkv.device),
     )
     out, _, vscale = ak.sol_attn_chunked([qkv], *described, *statistics)
-    assert (out == 1).all()
+    assert (out == 3).all()
     torch.testing.assert_close(vscale, 3.3 * statistics[1])
 
 

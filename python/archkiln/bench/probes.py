@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -129,6 +130,16 @@ def _w4a16_layer(
     weights = make.codes(n, k // 2), scales, scales / 2 if zeros else None
     options = {"input_order": torch.randperm(k, device=make.device).int()} if order else {}
     return (make.normal(m, k), *weights, make.normal(n), group), options
+
+
+def _packed(
+    make: Source, heads: int, sequences: int, longest: int, head_dim: int, **options: Any
+) -> Inputs:
+    """Lengths fall evenly from the longest."""
+    starts = [0, *accumulate(longest * (sequences - i) // sequences for i in range(sequences))]
+    q, k, v = make.normal(starts[-1], 3, heads, head_dim).unbind(1)
+    listed = torch.tensor(starts, dtype=torch.int32, device=make.device)
+    return (q, k, v, listed, listed), options
 
 
 def _attention(
@@ -280,6 +291,12 @@ PROBES = [
             **_each("sharing", 4),
             **_flags("is_causal", "token_major"),
         },
+    ),
+    Probe(
+        "int8_attention_varlen",
+        _packed,
+        [(16, 3, 77, 128), (24, 4, 4608, 128), (16, 200, 1000, 80)],
+        _flags("is_causal"),
     ),
     Probe(
         "sol_attn",

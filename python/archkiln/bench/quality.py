@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from archkiln.nn import SVDQuantLinear, quantize
-from archkiln.reference import attention
+from archkiln.ops.int8_attention import int8_attention
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A name, the scheme, whether it is calibrated, and its options.
@@ -48,27 +48,6 @@ def divergence(logits: Tensor, exact: Tensor, tokens: Tensor) -> tuple[float, fl
     )
 
 
-def rounded_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, tile: int) -> Tensor:
-    """Causal attention with each rounding that the kernels make, for tiles of this many keys."""
-    tokens, head_dim = q.shape[2:]
-    q, k = attention.conditioned(q, k)
-    q, k, v = attention.dequantize(
-        *attention.quantize_queries(q, scale),
-        *attention.quantize_keys(k),
-        *attention.quantize_values(v),
-    )
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    logits = q @ k.mT
-    logits += torch.full_like(logits[0, 0], -torch.inf).triu(1)
-    tiles = logits.softmax(-1).split(tile, -1)
-    units = (part.amax(-1, keepdim=True) / 255 for part in tiles)
-    rounded = [
-        (part / unit).nan_to_num(0).round() * unit for part, unit in zip(tiles, units, strict=True)
-    ]
-    weights = torch.cat(rounded, -1)
-    return (weights @ v / weights.sum(-1, keepdim=True))[:, :, :tokens, :head_dim]
-
-
 def _int8_attention(
     _: nn.Module,
     q: Tensor,
@@ -78,7 +57,7 @@ def _int8_attention(
     scaling: float | None = None,
     **__: Any,
 ) -> tuple[Tensor, None]:
-    return rounded_attention(q, k, v, scaling or q.shape[3] ** -0.5, tile=128).transpose(1, 2), None
+    return int8_attention(q, k, v, scale=scaling, is_causal=True).transpose(1, 2), None
 
 
 def variants(model: Any, calibration: Tensor, only: list[str]) -> Iterator[tuple[str, nn.Module]]:

@@ -26,6 +26,7 @@ class Case:
     tolerance: float
     bytes_read: int
     work: float  # in the suite's unit, times microseconds
+    coarser: Mapping[str, float] = field(default_factory=dict)  # some rivals' own tolerances
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def measure(shape: Shape, case: Case) -> Result:
     label = "x".join(map(str, shape))
     first, error_of = case.make()
     errors = {name: error_of(call()) for name, call in first.items()}
-    check_errors(label, errors, case.tolerance)
+    for name, error in errors.items():
+        check_errors(label, {name: error}, case.coarser.get(name, case.tolerance))
     sets = [first, *(case.make()[0] for _ in range(sets_for_cold_cache(case.bytes_read) - 1))]
     times = device_microseconds({name: [calls[name] for calls in sets] for name in first})
     return Result(label, times, errors, case.work / times[OURS])

@@ -9,6 +9,7 @@ from torch import Tensor
 import archkiln as ak
 from archkiln.checks.machine import Machine
 from archkiln.reference import attention as reference
+from archkiln.reference import int8_attention as rounding
 from archkiln.runtime.module import module_of
 
 TOLERANCE = 0.02
@@ -95,26 +96,38 @@ def natural_values(target: str, codes: Tensor) -> Tensor:
     return words.reshape(codes.shape)[..., rows] ^ -128
 
 
-def assert_same_codes(codes: Tensor, scales: Tensor, expected: Sequence[Tensor]) -> None:
+def assert_same_codes(codes: Tensor, expected: Tensor) -> None:
     """Sums in another order move a few values across a rounding boundary."""
-    gaps = (codes.int() - expected[0].int()).abs()
+    gaps = (codes.int() - expected.int()).abs()
     assert gaps.max() <= 1
     assert gaps.float().mean() < 0.01
-    torch.testing.assert_close(scales, expected[1], rtol=1e-5, atol=0)
 
 
 def check_quantizers(
-    machine: Machine, q: Tensor, k: Tensor, v: Tensor, scale: float = -0.3
+    machine: Machine,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
 ) -> Sequence[Tensor]:
-    tensors = ak.prequantize_int8_attention(q, k, v, scale=scale).tensors
-    q_codes, q_scales, k_codes, k_scales, v_codes, v_scales = tensors
-    q, k = reference.conditioned(q, k)
-    assert_same_codes(natural_queries(q_codes), q_scales, reference.quantize_queries(q, scale))
-    expected = reference.quantize_keys(k)
-    assert_same_codes(natural_keys(machine.target, k_codes), k_scales, expected)
-    expected = reference.quantize_values(v)
-    assert_same_codes(natural_values(machine.target, v_codes), v_scales, expected)
-    return tensors
+    scale, target = -0.3, machine.target
+    made = ak.prequantize_int8_attention(q, k, v, scale=scale, attn_mask=mask, is_causal=is_causal)
+    found = rounding.Quantized(*made.tensors)
+    expected = rounding.quantize(q, k, v, scale, mask, is_causal)
+    torch.testing.assert_close(found.factors, expected.factors, rtol=1e-5, atol=0)
+    assert_same_codes(natural_queries(found.q_codes), expected.q_codes)
+    keys, expected_keys = rounding.Keys.of(found.blocks), rounding.Keys.of(expected.blocks)
+    k_codes = natural_keys(target, keys.k_codes)
+    assert_same_codes(k_codes, expected_keys.k_codes)
+    assert_same_codes(natural_values(target, keys.v_codes), expected_keys.v_codes)
+    steps = (found.q_scales, *keys[2:]), (expected.q_scales, *expected_keys[2:])
+    torch.testing.assert_close(*steps, rtol=1e-5, atol=0)
+    if found.low_bytes.numel():
+        low = natural_keys(target, found.low_bytes.view_as(k_codes))
+        gaps = (k_codes - expected_keys.k_codes) * 256.0 + low - expected.low_bytes.view_as(low)
+        assert gaps.abs().max() <= 1
+    return made.tensors
 
 
 def layouts(x: Tensor) -> Iterator[Tensor]:

@@ -20,6 +20,7 @@ from archkiln.runtime.driver import DeviceInfo
 from archkiln.runtime.module import HOST, module_of
 
 _POISON = 0xFF  # NaN in every float type
+_ORDINARY = 0x3C  # a positive number in each, for what the workgroups outside a sample would write
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class EmulatedGpu:
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        tensor.view(-1).view(torch.uint8).fill_(_POISON)
+        tensor.view(-1).view(torch.uint8).fill_(_ORDINARY if self._sample else _POISON)
         return tensor
 
     def _execute(self, request: Request) -> None:

@@ -15,16 +15,20 @@ from archkiln.runtime.module import module_of
 _OP = "int8_attention"
 _LOG = logging.getLogger("archkiln")
 
-# Where we beat torch's SDPA on an H100, by the table in docs/benchmarks.md.
-SHORTEST = 3072  # queries and keys
+# Where we beat torch's SDPA on Hopper, by the tables in docs/benchmarks.md.
+SHORTEST = 2048  # queries and keys
+_SHORTEST_AT_256 = 3072
 _FEWEST_ROWS = 2**16  # queries of all heads; with fewer, an unfilled last wave costs the gain
 
 
-def is_faster(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+def is_faster(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
     batch, heads, queries, head_dim = q.shape
-    if min(queries, k.shape[2]) < SHORTEST or batch * heads * queries < _FEWEST_ROWS:
+    shortest, rows = min(queries, k.shape[2]), batch * heads * queries
+    if shortest < SHORTEST or rows < _FEWEST_ROWS:
         return False
-    return head_dim == 128 or (mask is None and (head_dim < 128 or head_dim == 256))
+    if head_dim < 128:  # the gain is small, and a causal model's outliers undo it
+        return rows > _FEWEST_ROWS and not is_causal
+    return head_dim == 128 or (head_dim == 256 and mask is None and shortest >= _SHORTEST_AT_256)
 
 
 def check_min_tokens(function: str, min_tokens: int | None) -> None:
@@ -49,7 +53,7 @@ def attend(
     if q.ndim != 4 or k.ndim != 4:
         return None
     if min_tokens is None:
-        wanted = is_faster(q, k, mask) and _is_gpu(q.device)
+        wanted = is_faster(q, k, mask, is_causal) and _is_gpu(q.device)
     else:
         wanted = min(q.shape[2], k.shape[2]) >= max(min_tokens, 1)
     if not wanted:

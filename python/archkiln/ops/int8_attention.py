@@ -1,6 +1,6 @@
 """Dense attention with int8 Q, K and V and uint8 weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,31 +8,27 @@ import torch
 from torch import Tensor
 
 import archkiln.launch as launch
+from archkiln.ops import attention_masks as masks
 from archkiln.ops import attention_operands as operands
+from archkiln.ops.attention_operands import Readable
 from archkiln.ops.placement import GPU, Placement, off_gpu
 from archkiln.ops.registry import torch_op
 from archkiln.ops.tensors import FLOAT_CODES, float_code, mismatch
-from archkiln.reference import attention as reference
+from archkiln.reference import int8_attention as reference
+from archkiln.reference.attention import BLOCK, width_for
 
 _OP = "int8_attention"
-_MASK_TYPES = {
-    torch.bool: launch.MASK_TYPE_BOOL_MASK,
-    torch.float16: launch.MASK_TYPE_FP16_MASK,
-    torch.bfloat16: launch.MASK_TYPE_BF16_MASK,
-    torch.float32: launch.MASK_TYPE_FP32_MASK,
-}
-_MASK_RUN = 8  # keys that the kernels read at once
-_MOST_SLICES, _BLOCKS_TO_FILL_A_GPU = 128, 1024
 
 Sizes = tuple[int, int, int, int, int, int]  # batch, heads, kv_heads, queries, keys, head_dim
-Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+Described = list[tuple[tuple[int, ...], torch.dtype]]
 
 
 @dataclass(frozen=True)
 class PrequantizedInt8Attention:
     """Q, K and V as int8, in an order that only the kind of device that made them can read."""
 
-    tensors: Six  # the codes and then the scales of each
+    tensors: Five  # those of reference.int8_attention.Quantized
     queries: int
     keys: int
     head_dim: int
@@ -70,11 +66,9 @@ def prequantize_int8_attention(
     is_causal: bool = False,
 ) -> PrequantizedInt8Attention:
     """The first half of `int8_attention`. The result keeps no reference to q, k or v."""
-    tensors = _prequantize(q, k, v, scale)
-    batch, heads, queries, head_dim = q.shape
-    _check_mask(attn_mask, (batch, heads, queries, k.shape[2]), q.device)
+    tensors = _prequantize(q, k, v, scale, attn_mask, is_causal)
     return PrequantizedInt8Attention(
-        tensors, queries, k.shape[2], head_dim, q.dtype, attn_mask, is_causal
+        tensors, q.shape[2], k.shape[2], q.shape[3], q.dtype, attn_mask, is_causal
     )
 
 
@@ -93,48 +87,14 @@ def int8_attention_is_available(device: Any = None) -> bool:
     return operands.is_available(_OP, device)
 
 
-def _sizes(q: Tensor, k: Tensor, v: Tensor) -> Sizes:
+def _sizes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Sizes:
     operands.check_alike(_OP, "[B, H, L, D]", q, k, v)
     (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
     if heads % kv_heads:
         raise mismatch(_OP, "k", f"a tensor whose heads divide q's {heads}", k)
+    if mask is not None:
+        masks.check(_OP, mask, (batch, heads, queries, keys), q.device)
     return batch, heads, kv_heads, queries, keys, head_dim
-
-
-def _check_mask(mask: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
-    if mask is None:
-        return
-    fits = mask.ndim <= 4 and all(
-        size == 1 or size == full
-        for size, full in zip(mask.shape, shape[4 - mask.ndim :], strict=True)
-    )
-    if not fits or mask.device != device:
-        expected = f"a tensor that broadcasts to {list(shape)} on {device}"
-        raise mismatch(_OP, "attn_mask", expected, mask)
-    if mask.dtype is not torch.bool:
-        float_code(_OP, "attn_mask, unless it is bool,", mask.dtype)
-
-
-def _readable_mask(mask: Tensor | None, keys: int) -> Tensor | None:
-    """Four axes, with rows of whole, aligned runs. What was broadcast is not copied out."""
-    if mask is None:
-        return None
-    mask = mask[(None,) * (4 - mask.ndim)]
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]
-    outer = zip(mask.shape[:3], mask.stride(), strict=False)
-    ragged = keys % _MASK_RUN or any(size > 1 and stride % _MASK_RUN for size, stride in outer)
-    if ragged or mask.data_ptr() % 16 or mask.shape[3] != keys or mask.stride(3) != 1:
-        copy = mask.new_zeros((*mask.shape[:3], keys + -keys % _MASK_RUN))
-        copy[..., :keys] = mask
-        return copy
-    return mask
-
-
-def _mask_arguments(place: Placement, mask: Tensor | None) -> tuple[int, int, int, int, int]:
-    if mask is None:
-        return 0, launch.MASK_TYPE_NO_MASK, 0, 0, 0
-    batch, head, query = (mask.stride(axis) * (mask.shape[axis] > 1) for axis in range(3))
-    return place.address(mask), _MASK_TYPES[mask.dtype], batch, head, query
 
 
 def _result(empty: Callable[[tuple[int, ...]], Tensor], q: Tensor, token_major: bool) -> Tensor:
@@ -145,7 +105,7 @@ def _result(empty: Callable[[tuple[int, ...]], Tensor], q: Tensor, token_major: 
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    _sizes(q, k, v)
+    _sizes(q, k, v, options[1])
     return _result(q.new_empty, q, any(options[3:]))
 
 
@@ -159,97 +119,125 @@ def _attention(
     is_causal: bool,
     token_major: bool = False,
 ) -> Tensor:
-    batch, heads, _, queries, keys, head_dim = sizes = _sizes(q, k, v)
-    scale, dtype = operands.softmax_scale(_OP, scale, head_dim), q.dtype
-    _check_mask(mask, (batch, heads, queries, keys), q.device)
+    *_, keys, head_dim = sizes = _sizes(q, k, v, mask)
+    scale = operands.softmax_scale(_OP, scale, head_dim)
     place = GPU if q.is_cuda else off_gpu(_OP, q, head_dim=head_dim)
     if place is None:
-        tensors = _quantize_on_cpu(q, k, v, scale)
-        exact = _attend_on_cpu(tensors, queries, keys, head_dim, mask, is_causal)
-        return _result(q.new_empty, q, token_major).copy_(exact)
+        rounded = attention_on_cpu(q, k, v, scale, mask, 0 if is_causal else None)
+        return _result(q.new_empty, q, token_major).copy_(rounded)
 
     (q, q_strides), (k, k_strides), (v, v_strides) = map(operands.readable, (q, k, v))
-    device, address, mask = q.get_device(), place.address, _readable_mask(mask, keys)
+    device, address, mask = q.get_device(), place.address, masks.readable(mask, keys)
     out = _result(lambda shape: place.empty(shape, q.dtype, device), q, token_major)
     workspace = place.empty((launch.int8_attention_workspace_bytes(*sizes),), torch.int8, device)
     launch.int8_attention(
         address(q), address(k), address(v), address(out), address(workspace), *sizes,
         *q_strides, *k_strides, *v_strides, FLOAT_CODES[q.dtype], scale, is_causal,
-        *_mask_arguments(place, mask), device, place.stream(device), token_major,
+        *masks.arguments(place, mask), device, place.stream(device), token_major,
     )  # fmt: skip
-    return out.float() if dtype is torch.float32 else out
+    return out
 
 
-def _shapes(q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Of the codes and scales."""
-    q, k = operands.codes_shape(q_shape), operands.codes_shape(k_shape)
-    return [q, q[:3], k, (*k[:2], k[2] // reference.GROUP), k, (*k[:2], k[3])]
+def attention_on_cpu(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, diagonal: int | None
+) -> Tensor:
+    quantized = reference.quantize(q, k, v, scale, mask, diagonal is not None)
+    out = reference.attend(quantized, q.shape[2], k.shape[2], mask, diagonal)
+    return _narrowed(out, q.shape[3], q.dtype)
 
 
-_TYPES = (torch.int8, torch.float32) * 3
+def _narrowed(out: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return out[..., :head_dim].clamp(-largest, largest).to(dtype).contiguous()
 
 
-def _fake_prequantize(q: Tensor, k: Tensor, v: Tensor, scale: Any) -> tuple[Tensor, ...]:
-    _sizes(q, k, v)
-    described = zip(_shapes(q.shape, k.shape), _TYPES, strict=True)
+def key_shapes(
+    batch: int, kv_heads: int, tiles: tuple[int, int, int], width: int, may_refine: bool
+) -> Described:
+    """Of the factors, the blocks and the low bytes."""
+    *heads, blocks = *tiles[:2], tiles[2] * reference.TILE // BLOCK
+    return [
+        ((batch, kv_heads, 2, width), torch.float32),
+        ((*heads, blocks, BLOCK * (2 * width + 8)), torch.int8),
+        ((*heads, blocks if may_refine else 0, BLOCK * width), torch.int8),
+    ]
+
+
+def _shapes(sizes: Sizes, may_refine: bool) -> Described:
+    batch, heads, kv_heads, queries, keys, head_dim = sizes
+    rows, width = (batch, heads, (queries + BLOCK - 1) // BLOCK * BLOCK), width_for(head_dim)
+    tiles = batch, kv_heads, (keys + reference.TILE - 1) // reference.TILE
+    of_queries: Described = [((*rows, width), torch.int8), (rows, torch.float32)]
+    return of_queries + key_shapes(batch, kv_heads, tiles, width, may_refine)
+
+
+def quantize_kv(
+    place: Placement,
+    q: Readable,
+    k: Readable,
+    v: Readable,
+    sizes: Sizes,
+    scale: float,
+    mask: Tensor | None,
+    is_causal: bool,
+    stored: Sequence[Tensor],
+    starts: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """Fills the `stored` tensors that `key_shapes` describes."""
+    device, address = q[0].get_device(), place.address
+    factors, blocks, low_bytes = map(address, stored)
+    q_starts, k_starts = map(address, starts) if starts else (0, 0)
+    launch.quantize_kv(
+        address(q[0]), address(k[0]), address(v[0]), factors, blocks, *sizes, width_for(sizes[5]),
+        *q[1], *k[1], *v[1], FLOAT_CODES[q[0].dtype], scale, is_causal,
+        *masks.arguments(place, mask), low_bytes, q_starts, k_starts, device, place.stream(device),
+    )  # fmt: skip
+
+
+def _fake_prequantize(
+    q: Tensor, k: Tensor, v: Tensor, scale: Any, mask: Tensor | None, is_causal: bool
+) -> tuple[Tensor, ...]:
+    described = _shapes(_sizes(q, k, v, mask), is_causal or mask is not None)
     return tuple(q.new_empty(shape, dtype=dtype) for shape, dtype in described)
 
 
 @torch_op("prequantize_int8_attention", _fake_prequantize)
-def _prequantize(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Six:
-    batch, q_heads, heads, queries, keys, head_dim = sizes = _sizes(q, k, v)
+def _prequantize(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None, is_causal: bool
+) -> Five:
+    batch, heads, kv_heads, queries, keys, head_dim = sizes = _sizes(q, k, v, mask)
     scale = operands.softmax_scale(_OP, scale, head_dim)
     place = GPU if q.is_cuda else off_gpu(_OP, q, head_dim=head_dim)
     if place is None:
-        return _quantize_on_cpu(q, k, v, scale)
+        return tuple(x.contiguous() for x in reference.quantize(q, k, v, scale, mask, is_causal))  # type: ignore[return-value]
 
-    (q, q_strides), (k, k_strides), (v, v_strides) = map(operands.readable, (q, k, v))
-    device, address, width = k.get_device(), place.address, reference.width_for(head_dim)
-    q_codes, q_scales, k_codes, k_scales, v_codes, v_scales = (
-        place.empty(shape, dtype, device)
-        for shape, dtype in zip(_shapes(q.shape, k.shape), _TYPES, strict=True)
+    q_read, k_read, v_read = map(operands.readable, (q, k, v))
+    device, address = q.get_device(), place.address
+    codes, scales, factors, blocks, low_bytes = (
+        place.empty(*each, device) for each in _shapes(sizes, is_causal or mask is not None)
     )
-    slices = max(1, min(_MOST_SLICES, keys // 128, _BLOCKS_TO_FILL_A_GPU // max(1, batch * heads)))
-    centre, k_factors, q_factors = (
-        place.empty((batch, count, width), torch.float32, device)
-        for count in (heads, heads, q_heads)
-    )
-    maxima = place.empty((batch, heads, slices, width), v.dtype, device)
-    q_sizes, kv_sizes = (batch, q_heads, queries, head_dim), (batch, heads, keys, head_dim)
-    code, stream = FLOAT_CODES[q.dtype], place.stream(device)
-    launch.measure_qkv(
-        address(q), address(k), address(v), address(centre), address(q_factors),
-        address(k_factors), address(maxima), *sizes, width, slices,
-        *q_strides, *k_strides, *v_strides, code, device, stream,
+    stored, mask = (factors, blocks, low_bytes), masks.readable(mask, keys)
+    quantize_kv(place, q_read, k_read, v_read, sizes, scale, mask, is_causal, stored)
+    launch.quantize_q(
+        address(q_read[0]), address(factors), address(codes), address(scales), batch, heads,
+        kv_heads, queries, head_dim, codes.shape[3], *q_read[1], FLOAT_CODES[q.dtype], scale,
+        device, place.stream(device),
     )  # fmt: skip
-    launch.quantize_values(
-        address(v), address(v_codes), address(v_scales), *kv_sizes, width, *v_strides, code,
-        address(maxima), slices, 0, device, stream,
-    )  # fmt: skip
-    launch.quantize_keys(
-        address(k), address(k_codes), address(k_scales), *kv_sizes, width, *k_strides, code,
-        address(centre), address(k_factors), device, stream, independent=1,
-    )  # fmt: skip
-    launch.quantize_queries(
-        address(q), address(q_codes), address(q_scales), *q_sizes, width, *q_strides, code, scale,
-        address(q_factors), device, stream, independent=1,
-    )  # fmt: skip
-    return q_codes, q_scales, k_codes, k_scales, v_codes, v_scales
+    return codes, scales, *stored
 
 
-def _fake_attend(q: Tensor, *rest: Any) -> Tensor:
-    queries, _, head_dim, dtype = rest[5:9]
-    return q.new_empty((*q.shape[:2], queries, head_dim), dtype=dtype)
+def _fake_attend(q_codes: Tensor, *rest: Any) -> Tensor:
+    queries, _, head_dim, dtype = rest[4:8]
+    return q_codes.new_empty((*q_codes.shape[:2], queries, head_dim), dtype=dtype)
 
 
 @torch_op("int8_attention_from_prequantized", _fake_attend)
 def _attend(
-    q: Tensor,
+    q_codes: Tensor,
     q_scales: Tensor,
-    k: Tensor,
-    k_scales: Tensor,
-    v: Tensor,
-    v_scales: Tensor,
+    factors: Tensor,
+    blocks: Tensor,
+    low_bytes: Tensor,
     queries: int,
     keys: int,
     head_dim: int,
@@ -257,43 +245,27 @@ def _attend(
     mask: Tensor | None,
     is_causal: bool,
 ) -> Tensor:
-    tensors = (q, q_scales, k, k_scales, v, v_scales)
-    (batch, heads), kv_heads, where = q.shape[:2], k.shape[1], q.device
-    shapes = _shapes((batch, heads, queries, head_dim), (batch, kv_heads, keys, head_dim))
-    for tensor, shape, kind in zip(tensors, shapes, _TYPES, strict=True):
+    tensors = reference.Quantized(q_codes, q_scales, factors, blocks, low_bytes)
+    (batch, heads), where = q_codes.shape[:2], q_codes.device
+    sizes = batch, heads, factors.shape[1], queries, keys, head_dim
+    described = _shapes(sizes, is_causal or mask is not None)
+    for tensor, (shape, kind) in zip(tensors, described, strict=True):
         found = (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous())
         if found != (shape, kind, where, True):
             expected = f"made of tensors such as a packed {kind} {list(shape)} on {where}"
             raise mismatch(_OP, "quantized", expected, tensor)
-    _check_mask(mask, (batch, heads, queries, keys), where)
-    place = GPU if q.is_cuda else off_gpu(_OP, q, head_dim=head_dim)
+    masks.check(_OP, mask, (batch, heads, queries, keys), where)
+    place = GPU if q_codes.is_cuda else off_gpu(_OP, q_codes, head_dim=head_dim)
     if place is None:
-        return _attend_on_cpu(tensors, queries, keys, head_dim, mask, is_causal).to(dtype)
+        out = reference.attend(tensors, queries, keys, mask, 0 if is_causal else None)
+        return _narrowed(out, head_dim, dtype)
 
-    device, mask, half = q.get_device(), _readable_mask(mask, keys), operands.half_type(dtype)
-    out, address = place.empty((batch, heads, queries, head_dim), half, device), place.address
+    device, address, mask = q_codes.get_device(), place.address, masks.readable(mask, keys)
+    out = place.empty((batch, heads, queries, head_dim), dtype, device)
     launch.attend_int8(
-        address(q), address(q_scales), address(k), address(k_scales), address(v), address(v_scales),
-        address(out), batch, heads, kv_heads, queries, keys, head_dim,
-        q.shape[3], float_code(_OP, "dtype", half), is_causal,
-        *_mask_arguments(place, mask), device, place.stream(device),
+        address(factors), address(blocks), address(out), *sizes, q_codes.shape[3],
+        heads * queries * head_dim, queries * head_dim, head_dim, float_code(_OP, "dtype", dtype),
+        is_causal, *masks.arguments(place, mask), address(low_bytes), address(q_codes),
+        address(q_scales), 0, 0, 0, 0, 0, 0, 0, device, place.stream(device),
     )  # fmt: skip
-    return out.float() if dtype is torch.float32 else out
-
-
-def _quantize_on_cpu(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Six:
-    q, k = reference.conditioned(q, k)
-    return (
-        *reference.quantize_queries(q, scale),
-        *reference.quantize_keys(k),
-        *reference.quantize_values(v),
-    )
-
-
-def _attend_on_cpu(
-    tensors: Six, queries: int, keys: int, head_dim: int, mask: Tensor | None, is_causal: bool
-) -> Tensor:
-    q, k, v = reference.dequantize(*tensors)
-    return reference.attention(
-        q[:, :, :queries], k[:, :, :keys], v[:, :, :keys, :head_dim], 1.0, mask, is_causal
-    )
+    return out

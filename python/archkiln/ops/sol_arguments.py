@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from archkiln.errors import UnsupportedError
-from archkiln.ops.attention_operands import half_type, softmax_scale
+from archkiln.ops.attention_operands import softmax_scale
 from archkiln.ops.sol_programs import blocks_of
 from archkiln.ops.tensors import float_code, mismatch, packed
 from archkiln.reference.sol import Settings
@@ -86,4 +86,4 @@ def check_gate(op: str, gate: Tensor | None, shape: tuple[int, ...], device: tor
 
 
 def packed_gate(gate: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if gate is None else packed(gate, half_type(dtype))
+    return None if gate is None else packed(gate, dtype)

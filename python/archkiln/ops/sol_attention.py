@@ -64,7 +64,7 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 def _padded_bias(
     bias: Tensor | None, batch: int, keys: int, block_len: Tensor | None, device: torch.device
 ) -> Tensor | None:
-    """fp32 [batch, keys], with rows of whole blocks and minus infinity where there is no key."""
+    """fp32 [batch, keys], with rows of whole blocks and minus infinity where no key is seen."""
     if bias is None:
         return None
     shapes = [(keys,), *(shape for n in (1, batch) for shape in ((n, keys), (n, 1, 1, keys)))]
@@ -78,9 +78,8 @@ def _padded_bias(
     else:
         float_code(_OP, "key_bias, unless it is bool,", bias.dtype)
         padded[:, :keys] = rows
-    return padded.masked_fill_(
-        ~reference.live_tokens(keys, block_len, device).flatten(), -torch.inf
-    )
+    padded.masked_fill_(~reference.live_tokens(keys, block_len, device).flatten(), -torch.inf)
+    return padded if bias.dtype is torch.bool else reference.with_masks(padded)
 
 
 @torch_op(_OP, _fake)
@@ -120,17 +119,16 @@ def _sol_attn(
 
     pipeline = Pipeline(place, q.get_device(), sizes, settings, block_len)
     gate = arguments.packed_gate(coarse_gate, q.dtype)
-    out = pipeline.empty(*q.shape, dtype=operands.half_type(q.dtype))
+    out = pipeline.empty(*q.shape, dtype=q.dtype)
     at_once = WORKSPACE_BYTES // (
         pipeline.prepared_bytes() + pipeline.attending_bytes(gate is not None)
     )
     if 0 < batch * heads <= at_once:
-        pipeline.attend(pipeline.prepare_whole(q, k, v), out, bias, gate)
+        pipeline.attend(pipeline.prepare_whole(q, k, v, bias), out, bias, gate)
     else:
         for items, some in product(even_parts(batch, at_once // heads), even_parts(heads, at_once)):
-            part = (items, slice(None), some)
-            pipeline.attend(
-                pipeline.prepare_whole(q[part], k[part], v[part]), out[part],
-                None if bias is None else bias[items], None if gate is None else gate[part],
-            )  # fmt: skip
-    return out.float() if q.dtype is torch.float32 else out
+            part, own = (items, slice(None), some), None if bias is None else bias[items]
+            prepared = pipeline.prepare_whole(q[part], k[part], v[part], own)
+            pipeline.attend(prepared, out[part], own, None if gate is None else gate[part])
+            del prepared  # before the next is allocated
+    return out

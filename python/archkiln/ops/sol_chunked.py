@@ -11,7 +11,6 @@ from torch._compile import _disable_dynamo
 
 from archkiln.ops import sol_arguments as arguments
 from archkiln.ops import sol_programs as programs
-from archkiln.ops.attention_operands import half_type
 from archkiln.ops.placement import GPU, off_gpu
 from archkiln.ops.registry import torch_op
 from archkiln.ops.sol_pipeline import Pipeline, Prepared, even_parts, viewed
@@ -154,14 +153,14 @@ def _chunked(
 
     pipeline = Pipeline(place, rope_freqs.get_device(), (t, t, head_dim), settings, block_len)
     kept, kmean, vscale = _produce(pipeline, source, kmean, vscale)
-    out = pipeline.empty(1, t, h, head_dim, dtype=half_type(source.dtype))
+    out = pipeline.empty(1, t, h, head_dim, dtype=source.dtype)
     gate = arguments.packed_gate(coarse_gate, source.dtype)
     allowed = ATTENDING_BYTES * (3 if token_aug else 1)
     for heads in even_parts(h, allowed // pipeline.attending_bytes(gate is not None)):
         part = (slice(None), slice(None), heads)
         some = out if heads.stop - heads.start == h else out[part]
         pipeline.attend(kept, some, None, None if gate is None else gate[part], heads.start)
-    return out if out.dtype is source.dtype else out.to(source.dtype), kmean, vscale
+    return out, kmean, vscale
 
 
 torch_op(_OP, _fake)(_chunked)

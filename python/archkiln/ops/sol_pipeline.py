@@ -59,7 +59,7 @@ class Pipeline:
     def prepared_bytes(self) -> int:
         """For one head, about."""
         sizes = self.sizes
-        return (sizes.query_blocks + 2 * sizes.key_blocks) * (BLOCK + 8) * sizes.head_dim
+        return (sizes.query_blocks + 2 * sizes.key_blocks) * (BLOCK + 12) * sizes.head_dim
 
     def attending_bytes(self, coarse: bool) -> int:
         """For one head, about."""
@@ -74,11 +74,14 @@ class Pipeline:
         size = programs.kept_layout(self.sizes, heads).bytes
         return Prepared(self.empty(size, dtype=torch.int8), heads)
 
-    def prepare_whole(self, q: Tensor, k: Tensor, v: Tensor) -> Prepared:
+    def prepare_whole(self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None) -> Prepared:
         (q, q_view), (k, k_view), (v, v_view) = viewed(q), viewed(k), viewed(v)
         prepared = self.allocate(q_view.batch * q_view.heads)
-        program = programs.preparing(self.sizes, self.settings.scale, q_view, k_view, v_view)
-        self.run(program, prepared, q=q, k=k, v=v)
+        stride = 0 if key_bias is None else key_bias.stride(0)
+        program = programs.preparing(
+            self.sizes, self.settings.scale, q_view, k_view, v_view, stride
+        )
+        self.run(program, prepared, q=q, k=k, v=v, key_bias=key_bias)
         return prepared
 
     def attend(
@@ -110,7 +113,7 @@ class Pipeline:
 
 
 def viewed(x: Tensor) -> tuple[Tensor, View]:
-    """x [batch, tokens, heads, head_dim], or an aligned 16-bit copy; and its description."""
+    """x [batch, tokens, heads, head_dim], or an aligned copy; and its description."""
     x, strides = readable(x)
     if x.data_ptr() % 16 or (strides[0] | strides[1] | strides[2]) % 8:
         x, strides = readable(x.clone(memory_format=torch.contiguous_format))

@@ -11,7 +11,7 @@ import torch
 import archkiln.launch as launch
 from archkiln.ops.program import At, Layout, Program
 from archkiln.reference import sol as reference
-from archkiln.reference.attention import BLOCK, GROUP
+from archkiln.reference.attention import BLOCK
 from archkiln.reference.sol import BINS, LOG2E, Settings
 
 MOST_SLICES, _BLOCKS_TO_FILL_A_GPU = 16, 1024
@@ -42,13 +42,18 @@ class Sizes(NamedTuple):
         return blocks_of(self.query_blocks, 2)
 
     @property
+    def block_bytes(self) -> int:
+        """Of a block's keys, values and steps."""
+        return BLOCK * (2 * self.head_dim + 8)
+
+    @property
     def row(self) -> int:
         """The padded length of a query block's pooled scores."""
         return blocks_of(self.key_blocks) * BLOCK
 
 
 class View(NamedTuple):
-    """A 16-bit tensor with adjacent channels, by the kernels' names."""
+    """A tensor with adjacent channels, by the kernels' names."""
 
     batch: int
     tokens: int
@@ -80,17 +85,14 @@ class Part(NamedTuple):
 def kept_layout(sizes: Sizes, heads: int) -> Layout:
     """What is kept of Q, K and V. The first axis is the heads, counted through the batch."""
     layout, width = Layout("kept"), sizes.head_dim
-    for name, blocks in (
-        ("q", sizes.query_blocks),
-        ("k", sizes.key_blocks),
-        ("v", sizes.key_blocks),
-    ):
-        layout.add(f"{name}_codes", heads, blocks, BLOCK * width, dtype=torch.int8)
-        layout.add(f"{name}_means", heads, blocks, width)
+    layout.add("q_codes", heads, sizes.query_blocks, BLOCK * width, dtype=torch.int8)
     layout.add("q_scales", heads, sizes.query_blocks, BLOCK)
-    layout.add("k_scales", heads, sizes.key_blocks, BLOCK // GROUP)
-    layout.add("maxima", heads, sizes.key_blocks, width)
-    for name in ("mean", "variance", "token_mean", "v_scales"):
+    layout.add("q_means", heads, sizes.query_blocks, width)
+    layout.add("blocks", heads, sizes.key_blocks, sizes.block_bytes, dtype=torch.int8)
+    layout.add("counts", heads, sizes.key_blocks)
+    for name in ("k_means", "v_means", "maxima"):
+        layout.add(name, heads, sizes.key_blocks, width)
+    for name in ("mean", "variance", "token_mean", "v_scales", "v_factors"):
         layout.add(name, heads, width)
     return layout
 
@@ -112,27 +114,24 @@ class _Builder(Program):
         outputs.setdefault("block_len", _BLOCK_LEN)
         self.launch("sol_prepare", x=x, **view._asdict(), head_blocks=blocks, **outputs)
 
-    def pool_keys(self, k: At, view: View, **options: Any) -> None:
-        self.prepare(k, view, self.sizes.key_blocks, means=self.kept("k_means"), **options)
-
-    def pool_values(self, v: At, view: View, **options: Any) -> None:
-        outputs = {"means": self.kept("v_means"), "maxima": self.kept("maxima")}
-        self.prepare(v, view, self.sizes.key_blocks, **outputs, **options)
-
-    def quantize_queries(self, q: At, view: View, scale: float, **options: Any) -> None:
+    def prepare_queries(self, q: At, view: View, scale: float, **options: Any) -> None:
         outputs = {name: self.kept(f"q_{name}") for name in ("means", "codes", "scales")}
         self.prepare(q, view, self.sizes.query_blocks, **outputs, scale=scale, **options)
 
-    def quantize_keys(self, k: At, view: View, **options: Any) -> None:
-        outputs = {name: self.kept(f"k_{name}") for name in ("codes", "scales")}
-        self.prepare(k, view, self.sizes.key_blocks, **outputs, centre=self.centre, **options)
+    def prepare_keys(self, k: At, view: View, pool: bool, quantize: bool, **options: Any) -> None:
+        if pool:
+            options |= {"means": self.kept("k_means"), "counts": self.kept("counts")}
+        if quantize:
+            options |= {"codes": self.kept("blocks"), "centre": self.centre}
+        self.prepare(k, view, self.sizes.key_blocks, role=launch.ROLE_KEY_ROWS, **options)
 
-    def quantize_values(self, v: At, view: View, first_block: int = 0) -> None:
-        self.launch(
-            "sol_quantize_values", v=v, **view._asdict(), scales=self.v_scales,
-            codes=self.kept("v_codes") + first_block * BLOCK * view.head_dim,
-            head_blocks=self.sizes.key_blocks,
-        )  # fmt: skip
+    def prepare_values(self, v: At, view: View, pool: bool, quantize: bool, **options: Any) -> None:
+        if pool:
+            options |= {"means": self.kept("v_means"), "maxima": self.kept("maxima")}
+        if quantize:
+            options |= {"codes": self.kept("blocks"), "v_scales": self.v_scales}
+            options["v_factors"] = self.kept("v_factors")
+        self.prepare(v, view, self.sizes.key_blocks, role=launch.ROLE_VALUE_ROWS, **options)
 
     def summarize(self, token_mean: At, v_scales: At, margin: float, least_scale: float) -> None:
         self.launch(
@@ -140,21 +139,23 @@ class _Builder(Program):
             mean=self.kept("mean"), variance=self.kept("variance"), token_mean=token_mean,
             v_scales=v_scales, heads=self.part.heads, keys=self.sizes.keys,
             head_dim=self.sizes.head_dim, margin=margin, least_scale=least_scale,
-            block_len=_BLOCK_LEN,
+            key_counts=self.kept("counts"),
         )  # fmt: skip
 
 
 @_cached
-def preparing(sizes: Sizes, scale: float, q: View, k: View, v: View) -> Program:
-    """From the tensors q, k and v to `kept`."""
+def preparing(sizes: Sizes, scale: float, q: View, k: View, v: View, bias_stride: int) -> Program:
+    """From the tensors q, k, v and key_bias to `kept`."""
     heads = q.batch * q.heads
     program = _Builder(sizes, Part(heads, 0, heads, False))
-    program.pool_keys(At("k"), k)
-    program.pool_values(At("v"), v)
+    bias = {"key_bias": At("key_bias"), "key_bias_stride": bias_stride}
+    program.prepare_keys(At("k"), k, pool=True, quantize=False, **bias)
+    # A few tokens of each block show which channels stand out.
+    program.prepare_values(At("v"), v, pool=True, quantize=False, skipped=BLOCK - 8, **bias)
     program.summarize(program.kept("token_mean"), program.v_scales, 1.0, 0.0)
-    program.quantize_values(At("v"), v)
-    program.quantize_keys(At("k"), k)
-    program.quantize_queries(At("q"), q, scale)
+    program.prepare_values(At("v"), v, pool=True, quantize=True, **bias)
+    program.prepare_keys(At("k"), k, pool=False, quantize=True, **bias)
+    program.prepare_queries(At("q"), q, scale)
     return program
 
 
@@ -164,17 +165,13 @@ def preparing_chunk(
 ) -> Program:
     """From a `chunk` whose rows hold Q, K and V, each as `view`. To measure is only to pool."""
     program = _Builder(sizes, Part(view.heads, 0, view.heads, True))
-    q, k, v = (At("chunk", 2 * i * view.heads * view.head_dim) for i in range(3))
+    element_bytes = 4 if view.dtype == launch.FLOAT32 else 2
+    q, k, v = (At("chunk", element_bytes * i * view.heads * view.head_dim) for i in range(3))
     roped = {"first_block": first_block, "roped": 1, "rope": At("rope"), **roping._asdict()}
-    if measuring:
-        program.pool_keys(k, view, norm_weight=At("k_norm"), **roped)
-    else:
-        program.quantize_queries(q, view, scale, norm_weight=At("q_norm"), **roped)
-        means = program.kept("k_means")
-        program.quantize_keys(k, view, means=means, norm_weight=At("k_norm"), **roped)
-    program.pool_values(v, view, first_block=first_block)
     if not measuring:
-        program.quantize_values(v, view, first_block)
+        program.prepare_queries(q, view, scale, norm_weight=At("q_norm"), **roped)
+    program.prepare_keys(k, view, True, not measuring, norm_weight=At("k_norm"), **roped)
+    program.prepare_values(v, view, True, not measuring, first_block=first_block)
     return program
 
 
@@ -210,9 +207,7 @@ def work_layout(sizes: Sizes, heads: int, budget: int, coarse: bool, biased: boo
     layout.add("chosen", heads, sizes.key_blocks, padded, dtype=torch.int64)
     layout.add("slice_tails", *pairs, slices, 2)
     layout.add("slice_means", *pairs, slices, width)
-    layout.add("token_k_codes", *pairs, budget, width, dtype=torch.int8)
-    layout.add("token_k_scales", *pairs, budget // GROUP)
-    layout.add("token_v_codes", *pairs, budget, width, dtype=torch.int8)
+    layout.add("token_blocks", *pairs, budget // BLOCK, sizes.block_bytes, dtype=torch.int8)
     layout.add("token_counts", *pairs, dtype=torch.int32)
     if biased:
         layout.add("token_bias", *pairs, budget)
@@ -252,7 +247,7 @@ def routing(sizes: Sizes, settings: Settings, part: Part, work: Layout, coarse: 
         variance=program.kept("variance"), tau=settings.tau, by_rank=settings.topk_ratio > 0,
         top=settings.top(sizes.key_blocks), first_sink=first_sink, end_sink=end_sink,
         first_sink_query=first_query, end_sink_query=end_query, q_offset=settings.q_offset,
-        tail=settings.tail, block_len=_BLOCK_LEN,
+        tail=settings.tail, key_counts=program.kept("counts"),
     )  # fmt: skip
     products = (("scores", "tail_sums", settings.tail), ("coarse_weights", "coarse", coarse))
     for weights, sums, wanted in products:
@@ -276,9 +271,9 @@ def attending(
 ) -> Program:
     """From the routes to `out`, with `key_bias` and `coarse_gate`."""
     program, budget = _Builder(sizes, part), settings.token_aug
-    keys = {name: program.kept(name) for name in ("k_codes", "k_scales", "v_codes")}
+    keys, factors = {"blocks": program.kept("blocks"), **sizes._asdict()}, program.kept("v_factors")
     shared = {
-        **keys, **sizes._asdict(), "batch": out.batch, "heads": out.heads, "budget": budget,
+        **keys, "batch": out.batch, "heads": out.heads, "budget": budget,
         "key_bias": At("key_bias"), "key_bias_stride": bias_stride,
         **(_named(work, "tails", "tail_sums") if settings.tail else {}),
     }  # fmt: skip
@@ -296,19 +291,19 @@ def attending(
         slices = _slices(sizes, heads)
         for selecting in (0, 1):
             program.launch(
-                "sol_score_tokens", **scored, **keys, **sizes._asdict(), slices=slices,
+                "sol_score_tokens", **scored, **keys, slices=slices,
                 **_named(work, "routes", "best_scores", "histograms"), q_codes=codes,
-                q_scales=scales, v_scales=program.v_scales, heads=heads, budget=budget,
-                selecting=selecting, block_len=_BLOCK_LEN,
+                q_scales=scales, v_factors=factors, heads=heads, budget=budget,
+                selecting=selecting,
             )  # fmt: skip
-        shared |= _named(work, "token_k_codes", "token_k_scales", "token_v_codes", "token_counts")
+        shared |= _named(work, "token_blocks", "token_counts")
         shared |= {} if bias_stride is None else _named(work, "token_bias")
         program.launch("sol_gather_tokens", **shared, **scored, slices=slices)
     program.launch(
         "sol_attn", **shared, q_codes=program.kept("q_codes"), q_scales=program.kept("q_scales"),
-        v_scales=program.v_scales, routes=work.at("routes"), out=At("out"), dtype=out.dtype,
+        v_factors=factors, routes=work.at("routes"), out=At("out"), dtype=out.dtype,
         out_batch_stride=out.batch_stride, out_token_stride=out.token_stride,
-        block_len=_BLOCK_LEN, biased=bias_stride is not None, coarse_gate=At("coarse_gate"),
+        biased=bias_stride is not None, coarse_gate=At("coarse_gate"),
         coarse=work.at("coarse") if coarse else None, tasks_taken=work.at("tasks_taken"),
     )  # fmt: skip
     return program

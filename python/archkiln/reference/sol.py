@@ -11,6 +11,7 @@ from archkiln.reference.attention import BLOCK
 
 LOG2E = math.log2(math.e)
 BINS = 128
+_MASKING_GAP = 80
 VALUE_MARGIN, LEAST_VALUE_SCALE = 1.1, 1e-8  # of the scales that are kept for the next step
 
 
@@ -38,6 +39,11 @@ def live_tokens(tokens: int, block_len: Tensor | None, device: torch.device) -> 
     return live if block_len is None else live & (places % BLOCK < block_len.clamp(min=1)[:, None])
 
 
+def with_masks(bias: Tensor) -> Tensor:
+    """A term so far below its row's largest is a mask, and becomes minus infinity."""
+    return bias.masked_fill(bias <= bias.amax(-1, keepdim=True) - _MASKING_GAP, -torch.inf)
+
+
 def _blocks(x: Tensor, live: Tensor) -> Tensor:
     x = pad(x.float(), (0, 0, 0, -len(x) % BLOCK)).unflatten(0, (-1, BLOCK))
     return x.masked_fill(~live[..., None], 0)
@@ -58,24 +64,29 @@ class Head:
     ) -> None:
         self.settings, self.factor = settings, settings.scale * LOG2E
         live_queries, self.live = (live_tokens(len(x), block_len, x.device) for x in (q, k))
+        bias = self.live.float().log()
+        if key_bias is not None:
+            terms = pad(key_bias, (0, self.live.numel() - len(key_bias))).view_as(self.live)
+            bias = with_masks(terms.where(self.live, bias).flatten()).view_as(self.live)
+        self.bias, self.live = bias * LOG2E, bias != -torch.inf
         self.lengths = self.live.sum(1)
         self.q, k, self.v = _blocks(q, live_queries), _blocks(k, self.live), _blocks(v, self.live)
-        self.q_means = self.q.sum(1) / live_queries.sum(1, keepdim=True)
-        k_means, self.v_means = (x.sum(1) / self.lengths[:, None] for x in (k, self.v))
-        self.spread = k_means - k_means.mean(0)
-        centre = k_means.mean(0) if centre is None else centre
+        self.q_means = self.q.nan_to_num(0, 0, 0).sum(1) / live_queries.sum(1, keepdim=True)
+        k_means, self.v_means = (x.sum(1) / self.lengths[:, None].clamp(min=1) for x in (k, self.v))
+        self.empty = self.lengths == 0
+        mean = k_means.sum(0) / (~self.empty).sum().clamp(min=1)
+        self.spread = k_means - mean
+        centre = mean if centre is None else centre
         self.k, self.k_means = k - centre, k_means - centre
-        bias = k.new_zeros(1) if key_bias is None else key_bias * LOG2E
-        self.bias = pad(bias, (0, self.live.numel() - len(bias))).view_as(self.live)
 
     def route(self, block: int) -> Tensor:
         """Which key blocks are exact for a query block."""
         settings, query = self.settings, self.factor * self.q_means[block]
-        scores = self.spread @ query
+        scores = (self.spread @ query).masked_fill(self.empty, -torch.inf)
         index = torch.arange(len(scores), device=scores.device)
         sinks = (index >= settings.sink_blocks[0]) & (index < settings.sink_blocks[1])
         if not settings.topk_ratio:
-            variance = query.square() @ self.spread.square().mean(0)
+            variance = query.square() @ self.spread[~self.empty].square().mean(0)
             chosen = scores > settings.tau * (variance + 1e-6).sqrt()
         elif top := settings.top(len(scores)):
             chosen = scores >= scores[~sinks].topk(top).values[-1]
@@ -95,6 +106,7 @@ class Head:
     def admit(self, block: int, unrouted: Tensor) -> Tensor:
         """[blocks, 64]: the tokens of `unrouted` blocks that token_aug makes exact."""
         candidates = self.live & unrouted[:, None]
+        unrouted = unrouted & ~self.empty
         if not unrouted.any():
             return candidates
         pooled = self.factor * self.q_means[self.pair_of(block)] @ self.k_means[unrouted].T
@@ -134,7 +146,8 @@ class Head:
         return (logits / LOG2E).softmax(1).masked_fill(blind, 0) @ values
 
     def coarse(self, block: int) -> Tensor:
-        return (self.spread @ self.q_means[block] * self.settings.scale).softmax(0) @ self.v_means
+        scores = self.spread[~self.empty] @ self.q_means[block] * self.settings.scale
+        return scores.softmax(0) @ self.v_means[~self.empty]
 
 
 def sol_attention(

@@ -1,11 +1,11 @@
 // How the quantizers store Q, K and V for the attention kernels.
 //
-// Each head is a sequence of blocks of 64 tokens, zero past its end, and each block is a PieceTile
-// of 64 * Width bytes. In Q and K a row is a token; in V it is a channel. Rows are permuted so that
-// a lane's scores are groups of 16 consecutive keys, which share a scale, and its outputs are runs
-// of eight consecutive channels.
+// Each head is a sequence of blocks of 64 tokens, zero past its end, and each block's codes are a
+// PieceTile. In Q and K a row is a token; in V it is a channel. Rows are permuted so that a lane's
+// scores are groups of 16 consecutive keys, and its outputs are runs of eight consecutive channels.
 #pragma once
 
+#include "device/floats.h"
 #include "device/piece_tile.h"
 #include "device/weight_mma.h"
 
@@ -18,7 +18,33 @@ constexpr int kLanes = WeightMma::kLanes;
 constexpr int kValueZero = 128;  // V's codes are unsigned: see softmax.h
 constexpr float kLeastStep = 1e-30f;
 
+// How many channels of Q or K are rotated together.
+template <int Width>
+constexpr int kRotated = Width <= 128 ? 64 : Width / 2;
+
 AK_DEVICE int blocks_of(int tokens) { return ceil_div(tokens, kBlock); }
+
+// What one code of each token is worth. Usually a group of keys shares a step, and so do a block's
+// values. Tokens too unlike for that have steps of their own, which are marked by a minus sign.
+// A marked key with a step of zero is absent, and a token that is not finite has a step of NaN.
+struct alignas(16) Steps {
+  float keys[kBlock], values[kBlock];
+};
+
+constexpr uint32_t kMarked = 1u << 31;
+constexpr uint32_t kRefined = 1;  // in a marked key's step: its low byte is needed too
+
+AK_DEVICE float marked(float step) { return bit_cast<float>(bit_cast<uint32_t>(step) | kMarked); }
+
+AK_DEVICE bool needs_low_bytes(float step) {
+  return (~bit_cast<uint32_t>(step) & (kMarked | kRefined)) == 0;
+}
+
+template <int Width>
+struct KeyBlock {
+  int8_t keys[kBlock * Width], values[kBlock * Width];
+  Steps steps;
+};
 
 // Which of the lanes that share a query this one is.
 AK_DEVICE int lane_of_query() {
@@ -36,63 +62,28 @@ AK_DEVICE uint32_t row_of_value_channel(uint32_t channel) {
   return channel - within + Int8Mma::row_of_channel(within);
 }
 
-// Where a block's keys, their scales and its values lie.
-struct KeyBlock {
-  const int8_t* keys;
-  const float* scales;
-  const int8_t* values;
+// Which of a block's tokens is byte `i` of a piece of its values.
+AK_DEVICE uint32_t token_in_piece(uint32_t piece, int i) {
+  return 4 * WeightMma::weight_word(piece, i / 4) + i % 4;
+}
 
-  template <int Width>
-  AK_DEVICE KeyBlock plus(int64_t blocks) const {
-    return {keys + blocks * (kBlock * Width), scales + blocks * kBlockGroups,
-            values + blocks * (kBlock * Width)};
-  }
+struct alignas(16) Floats4 {
+  float value[4];
 };
 
-// One head of a 16-bit tensor [batch, heads, tokens, head_dim]. Strides count elements.
-struct HeadRows {
-  const void* first;
-  int64_t token_stride;
-  int head_dim;
-
-  // `head` counts through the batch.
-  AK_DEVICE HeadRows(const void* base, uint32_t head, uint32_t heads, int64_t batch_stride,
-                     int64_t head_stride, int64_t token_stride, int head_dim)
-      : first(advance(base, 2 * (head / heads * batch_stride + head % heads * head_stride))),
-        token_stride(token_stride),
-        head_dim(head_dim) {}
-
-  // A wave asks for 16 rows, which the kernel before may still be writing.
-  template <int Width>
-  AK_DEVICE void prefetch_rows(int first_token, int tokens) const {
-    const int token = first_token + lane_index() % kGroup;
-    AK_UNROLL for (int pair = 0; pair < Width; pair += 128) {
-      const int channel = pair + lane_index() / kGroup * 64;
-      if (token < tokens && channel < head_dim)
-        prefetch(advance(first, 2 * (token * token_stride + channel)));
-    }
-  }
-
-  // Eight channels, zero past the head's last or if the token is not `live`.
-  template <bool Aligned>
-  AK_DEVICE Bytes16 run(int token, int channel, bool live) const {
-    const void* address = advance(first, 2 * (token * token_stride + channel));
-    if constexpr (Aligned) {
-      return live && channel < head_dim ? load<Bytes16>(address) : Bytes16{};
-    } else {
-      return load_ragged<2>(address, live ? head_dim - channel : 0);
-    }
-  }
-};
-
-// Calls `body` with a run-time 16-bit float type as a Constant.
-AK_DEVICE void with_half_dtype(Dtype dtype, auto body) {
-  dtype == Dtype::float16 ? body(Constant<Dtype::float16>{}) : body(Constant<Dtype::bfloat16>{});
+// Moves a run down by one element, so that a rolled loop can reach each at a fixed register.
+AK_DEVICE void shift_in(float (&run)[kRun], float last) {
+  AK_UNROLL for (int i = 0; i < kRun; ++i)
+    run[i] = i + 1 < kRun ? run[i + 1] : last;
 }
 
 // The int8 step for a largest magnitude. The floor keeps its reciprocal finite.
 AK_DEVICE float step_for(float largest) {
   return max_magnitude(largest * (1.0f / 127), kLeastStep);
+}
+
+AK_DEVICE float max_in_wave(float value) {
+  return reduce_lanes<kWave>(value, [](float a, float b) { return max_number(a, b); });
 }
 
 }  // namespace ak::attention

@@ -1,129 +1,160 @@
-// What both dense kernels do around their products: divide the work, mask, and store.
+// What a wave does around the products in both dense kernels: quantize its queries, mask, and
+// store.
 #pragma once
 
-#include "device/wide_store.h"
-#include "softmax.h"
+#include "quantizers.h"
+#include "query_state.h"
+#include "task.h"
 
 namespace kernels::attend_int8 {
 
-using namespace ak::attention;
-
-// Some neighbouring query blocks of one head, and the keys that they see.
+// Sixteen queries on their way to shared memory, from Q itself or from its codes.
 template <class Config>
-struct Task {
-  static constexpr int kTileKeys = Config::key_blocks * kBlock;
+class QuerySource {
+  static constexpr int kWidth = Config::width;
+  using Group = RowGroup<kWidth>;
+
+ public:
+  // `first` counts from the task's first query.
+  AK_DEVICE void start(const Args& args, const Task<Config>& task, int first, bool wanted = true) {
+    fetch_.start(task.query_rows(args), task.first_block * kBlock + first,
+                 [&](int token) { return wanted && args.q && token < task.queries; });
+  }
+
+  // Into the codes and scales of the queries' block.
+  AK_DEVICE void finish(const Args& args, const Task<Config>& task, int first, const float* factors,
+                        int8_t* codes, float* scales) const {
+    if (!args.q) return copy(args, task, first, codes, scales);
+    Group group(task.query_rows(args), task.first_block * kBlock + first, fetch_);
+    group.multiply(factors);
+    quantize_queries(group, codes, scales, first % kBlock, args.scale);
+  }
+
+ private:
+  static AK_DEVICE void copy(const Args& args, const Task<Config>& task, int first, int8_t* codes,
+                            float* scales) {
+    const int64_t block = int64_t(task.batch * args.heads + task.head) * blocks_of(task.queries) +
+                          task.first_block + ak::min(first / kBlock, task.members - 1);
+    const uint32_t row = first % kBlock + ak::lane_index() % kGroup;
+    AK_UNROLL for (int piece = 0; piece < kWidth / 16; piece += 2) {
+      const uint32_t offset = ak::PieceTile<kBlock>::offset(row, piece + ak::lane_index() / kGroup);
+      ak::store(codes + offset,
+                ak::load<ak::Bytes16>(args.q_codes + block * kBlock * kWidth + offset));
+    }
+    if (ak::lane_index() < kGroup) scales[row] = args.q_scales[block * kBlock + row];
+  }
+
+  typename Group::Fetch fetch_;
+};
+
+// One wave's part in a task. `first` counts from the task's first query.
+template <class Config, class State, int Offset>
+struct Attending {
   static constexpr MaskType kMask = Config::mask_type;
-  static constexpr bool kMasked = kMask != MaskType::no_mask;
   static constexpr int kMaskBytes = kMask == MaskType::bool_mask   ? 1
                                     : kMask == MaskType::fp32_mask ? 4
                                                                    : 2;
-  // Few enough that several blocks read each head's keys at once, from L2.
-  static constexpr uint32_t kCausalBand = 32;
   const Args& args;
-  uint32_t head;  // counted through the batch
-  int first_block;
+  const Task<Config>& task;
+  State& state;
+  const int first;
+  const int plain_tiles = ak::uniform(task.plain_tiles());
 
-  static AK_DEVICE uint32_t per_head(const Args& args) {
-    return ak::ceil_div(args.queries, Config::query_blocks * kBlock);
-  }
-
-  // Causal tasks grow with their position. So a band of heads goes through the positions together,
-  // and bands alternate in direction and end on the shortest: neighbours in the order then take
-  // equally long, which is what lets persistent blocks share the work evenly.
-  AK_DEVICE Task(const Args& args, uint32_t index) : args(args) {
-    const uint32_t positions = per_head(args), band = args.is_causal ? kCausalBand : 1;
-    const uint32_t first = index / (band * positions) * band, within = index - first * positions;
-    const uint32_t left = args.batch * args.heads - first, members = ak::min(band, left);
-    const uint32_t step = within / members;
-    const bool rising = args.is_causal && (left - 1) / kCausalBand % 2;
-    head = first + within - step * members;
-    first_block = (rising ? step : positions - 1 - step) * Config::query_blocks;
-  }
-
-  AK_DEVICE int64_t kv_head() const { return head / uint32_t(args.heads / args.kv_heads); }
-  AK_DEVICE KeyBlock first_key_block() const {
-    const KeyBlock first = {args.k_codes, args.k_scales, args.v_codes};
-    return first.plus<Config::width>(kv_head() * blocks_of(args.keys));
+  // The softmax that a tile needs. `refine(scores)` adds the product of the keys' low bytes.
+  AK_DEVICE void weigh(int tile, auto& scores, const auto& steps, auto& weights,
+                       auto refine) const {
+    const bool marked = steps.is_marked();
+    if (kMask == MaskType::no_mask && __builtin_expect(!marked && tile < plain_tiles, true))
+      return state.template weigh_all<Offset>(scores, steps, weights);
+    if (!marked)
+      return state.template weigh_some<Offset>(scores, steps, weights, masks<false>(tile));
+    const bool refined = steps.is_refined();
+    if (refined) refine(scores);
+    state.template weigh_apart<Offset>(scores, steps, weights, masks<true>(tile),
+                                       refined ? 1.0f / 256 : 1.0f);
   }
 
-  // Counted through all heads. A block past the head's end repeats its last.
-  AK_DEVICE int64_t query_block(int member) const {
-    const int blocks = blocks_of(args.queries);
-    return int64_t(head) * blocks + ak::min(first_block + member, blocks - 1);
-  }
-
-  AK_DEVICE int keys_before(int query_end) const {
-    return args.is_causal ? ak::min(args.keys, query_end) : args.keys;
-  }
-  AK_DEVICE int tiles() const {
-    return ak::ceil_div(keys_before((first_block + Config::query_blocks) * kBlock), kTileKeys);
-  }
-  // The leading tiles, in which every query sees every key as it is.
-  AK_DEVICE int plain_tiles() const {
-    return kMasked ? 0 : keys_before(first_block * kBlock + 1) / kTileKeys;
-  }
-
-  // Calls `attend(tile, weigh)` for every tile, with the softmax that it needs.
-  template <int Offset, class State>
-  AK_DEVICE void sweep(State& state, int first_query, auto attend) const {
-    const int plain = plain_tiles(), all = tiles();
-    AK_NO_UNROLL for (int tile = 0; tile < plain; ++tile) {
-      attend(tile, [&](auto&... operands) { state.template weigh_all<Offset>(operands...); });
+  AK_DEVICE void store(const float* factors, int first_channel = 0) const {
+    factors += first_channel;
+    const int first_query = task.first_block * kBlock + first;
+    const int64_t first_row = task.batch * args.out_batch_stride +
+                              task.head * args.out_head_stride +
+                              int64_t(task.first_token + first_query) * args.out_token_stride;
+    const int rows = task.queries - first_query;
+    const bool whole_runs =
+        ak::is_aligned(args.out, 16) &&
+        (args.head_dim | args.out_batch_stride | args.out_head_stride | args.out_token_stride) %
+                8 ==
+            0;
+    const int channel = first_channel + State::channel(0), channels = args.head_dim - channel;
+    int64_t starts[State::kRows];
+    bool present[State::kRows];
+    AK_UNROLL for (int row = 0; row < State::kRows; ++row) {
+      const int query = State::query(row);
+      starts[row] = first_row + query * args.out_token_stride + channel,
+      present[row] = query < rows;
     }
-    AK_NO_UNROLL for (int tile = plain; tile < all; ++tile) {
-      const auto adjust = [&](int row, int group, float (&logits)[kGroup]) {
-        const int query = first_query + State::query(row);
-        const int key = tile * kTileKeys + State::first_key(group);
-        if constexpr (kMasked) apply_mask(query, key, logits);
-        drop_keys_from(keys_before(query + 1) - key, logits);
-      };
-      attend(tile,
-             [&](auto&... operands) { state.template weigh_some<Offset>(operands..., adjust); });
+    constexpr int kStep = ak::Int8Mma::kChannels;
+    if (whole_runs) {
+      return ak::with_dtype(args.dtype, [&](auto type) {
+        constexpr int kBytes = ak::kBytesOf<type.value>;
+        state.finish(factors, [&](int row, int run, auto& means) {
+          void* out =
+              ak::advance(ak::advance(args.out, kBytes * starts[row]), kBytes * kStep * run);
+          if (present[row] && kStep * run < channels) store_result<type.value>(out, means);
+        });
+      });
     }
-  }
-
-  template <class State>
-  AK_DEVICE void store(const State& state, int first_query, const float* value_scales) const {
-    const bool whole_runs = args.head_dim % ak::kRun == 0 && ak::is_aligned(args.out, 16);
-    const uint32_t interleaved = args.token_major ? args.heads : 1, within = head % interleaved;
-    const uint32_t first_row = (head - within) * args.queries + within;  // under 2^28
-    state.finish(value_scales, [&](int row, int run, const auto& values) {
-      const int query = first_query + State::query(row), channel = State::channel(run);
-      if (query >= args.queries || channel >= args.head_dim) return;
-      const uint64_t start = uint64_t(first_row + query * interleaved) * uint32_t(args.head_dim);
-      const ak::Bytes16 packed = pack_halves(values, args.dtype);
-      void* out = ak::advance(args.out, 2 * (start + channel));
-      whole_runs ? ak::store_wide(out, packed)
-                 : ak::store_ragged(out, packed, args.head_dim - channel);
+    state.finish(factors, [&](int row, int run, auto& means) {
+      const int end = present[row] ? ak::min(kStep * run + ak::kRun, channels) : 0;
+      AK_NO_UNROLL for (int i = kStep * run; i < end; ++i, shift_in(means, 0)) {
+        ak::with_dtype(args.dtype, [&](auto type) {
+          ak::store_float<type.value>(args.out, starts[row] + i,
+                                      within_range<type.value>(means[0]));
+        });
+      }
     });
   }
 
  private:
+  // Only the logits of a marked tile can be `Wild`: huge, or NaN.
+  template <bool Wild>
+  AK_DEVICE auto masks(int tile) const {
+    return [this, tile](int row, int group, float (&logits)[kGroup]) {
+      const int query = task.first_block * kBlock + first + State::query(row);
+      const int key = tile * task.kTileKeys + first_key_of(group);
+      if constexpr (kMask != MaskType::no_mask) apply_mask<Wild>(query, key, logits);
+      if (!Wild || tile >= plain_tiles) drop_keys_from(task.keys_before(query + 1) - key, logits);
+    };
+  }
+
+  template <bool Wild>
   AK_DEVICE void apply_mask(int query, int first_key, float (&logits)[kGroup]) const {
-    const int64_t row = head / uint32_t(args.heads) * args.mask_batch_stride +
-                        head % uint32_t(args.heads) * args.mask_head_stride +
+    const int64_t row = task.batch * args.mask_batch_stride + task.head * args.mask_head_stride +
                         ak::min(query, args.queries - 1) * args.mask_query_stride;
     AK_UNROLL for (int run = 0; run < 2; ++run) {
       // A run past the last key rereads the last run, and is dropped afterwards.
       const int key = ak::min(first_key + run * ak::kRun, (args.keys - 1) / ak::kRun * ak::kRun);
       const auto terms =
           ak::load<ak::Words<2 * kMaskBytes>>(ak::advance(args.mask, (row + key) * kMaskBytes));
-      AK_UNROLL for (int i = 0; i < ak::kRun; ++i)
-        logits[run * ak::kRun + i] =
-            masked(logits[run * ak::kRun + i], terms.word[i * kMaskBytes / 4], i);
+      AK_UNROLL for (int i = 0; i < ak::kRun; ++i) {
+        float& logit = logits[run * ak::kRun + i];
+        logit = masked<Wild>(logit, terms.word[i * kMaskBytes / 4], i);
+      }
+      ak::keep_order();
     }
   }
 
+  template <bool Wild>
   static AK_DEVICE float masked(float logit, uint32_t word, int i) {
-    switch (kMask) {
-      case MaskType::bool_mask:
-        return logit + (word & 0xffu << i % 4 * 8 ? 0.0f : -ak::kInfinity);
-      case MaskType::fp16_mask:
-        return logit + ak::widen<ak::Dtype::float16>(word, i % 2);
-      case MaskType::bf16_mask:
-        return logit + ak::widen<ak::Dtype::bfloat16>(word, i % 2);
-      default:
-        return logit + ak::bit_cast<float>(word);
+    if constexpr (kMask == MaskType::bool_mask) {
+      return word & 0xffu << i % 4 * 8 ? logit : -ak::kInfinity;
+    } else {
+      const float term = kMask == MaskType::fp16_mask ? ak::widen<ak::Dtype::float16>(word, i % 2)
+                         : kMask == MaskType::bf16_mask
+                             ? ak::widen<ak::Dtype::bfloat16>(word, i % 2)
+                             : ak::bit_cast<float>(word);
+      return (Wild && term <= kHidingTerm ? ak::min_number(logit, kHidingTerm / -2) : logit) + term;
     }
   }
 };

@@ -1,107 +1,142 @@
-// What a sample of a KV head's keys and queries says about how to quantize them. Neither result
-// changes the softmax, so neither has to be exact.
+// Finds how a KV head is conditioned, from 32 of its tokens. No choice here changes the exact
+// result. Every thread block of the head finds the same, which is sooner than a launch for it.
 //
-// The centre is what the keys have in common. The factors move a power of two from K to Q, or back,
-// in each channel that varies far more in one of them, so that the two share the outlier.
+// The sample may hold tokens that some query does not see, and they must not spoil its result.
+// So the factors are then bounded, and where the centre is poor the keys get their low bytes.
 #pragma once
 
-#include "blocks.h"
+#include "device/counting.h"
+#include "recipe.h"
 
 namespace ak::attention {
 
-// The order of the sums is fixed, so that every schedule gives the same bits.
-constexpr int kSampleTeams = 4, kTeamSamples = 16, kLargestWidth = 256;
+constexpr int kSamples = 32;
 
-struct Moments {
-  alignas(16) float sums[kSampleTeams][kLargestWidth], squares[kSampleTeams][kLargestWidth];
-  float variances[kLargestWidth];
+// Tokens at equal distances, from the first to near the last.
+struct Sample {
+  int spacing;
+  uint32_t used;  // a bit for each
 
-  static AK_DEVICE int count(int tokens) { return min(tokens, kSampleTeams * kTeamSamples); }
+  AK_DEVICE explicit Sample(int tokens)
+      : spacing(max(1, (tokens - 1) / (kSamples - 1))), used(ballot(int(lane_index()) < tokens)) {}
+};
 
-  // Samples are evenly spaced, and take turns among `heads` heads.
-  template <bool Aligned>
-  AK_DEVICE void sample(const HeadRows& first, int64_t head_stride, uint32_t heads, int tokens,
-                        Dtype dtype, int team, int channel) {
-    constexpr int kAtOnce = Aligned ? 8 : 1;
-    const int spacing = tokens / count(tokens);
-    float sum[kRun] = {}, square[kRun] = {};
-    AK_NO_UNROLL for (int start = 0; start < kTeamSamples; start += kAtOnce) {
-      Bytes16 packed[kAtOnce];
-      AK_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        const int index = (start + i) * kSampleTeams + team;
-        HeadRows rows = first;
-        rows.first = advance(first.first, 2 * head_stride * (index % heads));
-        packed[i] =
-            rows.run<Aligned>(index * spacing + spacing / 2, channel, index < count(tokens));
+// Of one channel, without its two extremes, which may be a sink's. The energy is the square of the
+// mean distance from the centre, and the share is of the samples that counted.
+struct Measure {
+  float centre, energy, share;
+
+  // Every four samples come from the next of `heads` heads. `meanwhile()` follows their loads.
+  static AK_DEVICE Measure of(const HeadRows& rows, const Sample& sample, int channel, bool centred,
+                             int heads, int64_t head_bytes, auto meanwhile) {
+    constexpr float kAbsent = kInfinity, kLargest = 1e15f;
+    const uint32_t used = channel < rows.head_dim ? sample.used : 0;
+    uint32_t bits[kSamples];
+    with_dtype(rows.dtype, [&](auto type) {
+      const void* next = advance(rows.first, channel * kBytesOf<type.value>);
+      int head = 0;
+      AK_UNROLL for (int s = 0; s < kSamples; ++s) {
+        constexpr uint32_t kNan = type.value == Dtype::float32 ? ~0u : 0xffff;
+        bits[s] = used >> s & 1 ? load_bits<type.value>(next, 0) : kNan;
+        next = advance(next, sample.spacing * rows.token_bytes);
+        if (s % 4 < 3) continue;
+        const int turn = ++head == heads ? 1 - heads : 1;
+        head = head == heads ? 0 : head;
+        next = advance(next, turn * head_bytes);
       }
-      with_half_dtype(dtype, [&](auto type) {
-        AK_UNROLL for (int i = 0; i < kAtOnce * kRun; ++i) {
-          const float value = widen<type.value>(packed[i / kRun].word[i % kRun / 2], i % 2);
-          sum[i % kRun] += value;
-          square[i % kRun] = fma(value, value, square[i % kRun]);
-        }
-      });
+    });
+    meanwhile();
+    float x[kSamples];
+    AK_UNROLL for (int s = 0; s < kSamples; ++s) {
+      const float wide = bit_cast<float>(bits[s] << 32 - 8 * rows.element_bytes());
+      x[s] = rows.dtype == Dtype::float16 ? from_bits<Dtype::float16>(bits[s]) : wide;
     }
-    store(sums[team] + channel, pack<Dtype::float32>(sum));
-    store(squares[team] + channel, pack<Dtype::float32>(square));
+    float sum = 0, count = 0, least = kAbsent, largest = -kAbsent;
+    AK_UNROLL for (int s = 0; s < kSamples; ++s) {
+      if (abs(x[s]) < kLargest) {
+        sum += x[s], ++count;
+        least = min_number(least, x[s]), largest = max_number(largest, x[s]);
+      }
+    }
+    const bool trimmed = count >= 8;
+    const float weight = reciprocal(trimmed ? count - 2 : max_number(count, 1));
+    const float centre = centred ? (trimmed ? sum - (least + largest) : sum) * weight : 0;
+    float distance = 0;
+    AK_UNROLL for (int s = 0; s < kSamples; ++s) {
+      if (abs(x[s]) < kLargest) distance += abs(x[s] - centre);
+    }
+    if (trimmed) distance -= abs(least - centre) + abs(largest - centre);
+    return {centre, distance * weight * (distance * weight), count * (1.0f / kSamples)};
   }
 
-  // Notes a channel's variance, and returns its mean.
-  AK_DEVICE float reduce(int channel, int tokens) {
-    float sum = 0, square = 0;
-    AK_UNROLL for (int team = 0; team < kSampleTeams; ++team)
-      sum += sums[team][channel], square += squares[team][channel];
-    const float mean = sum / float(count(tokens));
-    // What is below the rounding of the squares counts as none.
-    variances[channel] = max_number(square / float(count(tokens)) - mean * mean * 1.00001f, 0);
-    return mean;
-  }
-
-  // A channel's variance over the average channel's, and at least 1. Whole waves call it.
-  AK_DEVICE float excess(int channel, int width, int head_dim) const {
-    float total = 0;
-    for (int i = lane_index(); i < width; i += kWave) total += variances[i];
-    return max_number(variances[channel] * float(head_dim) / sum_lanes<kWave>(total), 1);
+  // How far the channel stands out. Few samples may do so by chance.
+  AK_DEVICE float excess(float usual) const {
+    return usual > 1e-30f ? max_number(energy * reciprocal(usual) * share, 1) : 1;
   }
 };
 
-// `head` is a KV head, counted through the batch. The block has at least kLargestWidth threads.
-template <bool Aligned>
-AK_DEVICE void sample_head(const auto& args, uint32_t head, Moments (&shared)[2]) {
-  const int runs = args.width / kRun, team = thread_x() / runs, channel = thread_x();
-  const uint32_t sharing = args.heads / args.kv_heads;
-  if (team < 2 * kSampleTeams) {
-    const bool queries = team >= kSampleTeams;
-    const HeadRows k(args.k, head, args.kv_heads, args.k_batch_stride, args.k_head_stride,
-                     args.k_token_stride, args.head_dim);
-    const HeadRows q(args.q, head * sharing, args.heads, args.q_batch_stride, args.q_head_stride,
-                     args.q_token_stride, args.head_dim);
-    HeadRows rows = k;
-    if (queries) rows.first = q.first, rows.token_stride = q.token_stride;
-    shared[queries].sample<Aligned>(rows, queries ? args.q_head_stride : 0, sharing,
-                                    queries ? args.queries : args.keys, args.dtype,
-                                    team % kSampleTeams, thread_x() % runs * kRun);
-  }
-  sync_block();
-  const int64_t at = int64_t(head) * args.width + channel;
-  if (channel < args.width) {
-    args.centre[at] = shared[0].reduce(channel, args.keys);
-    shared[1].reduce(channel, args.queries);
-  }
-  sync_block();
-  if (channel >= args.width) return;
+// A head's codes are those of value * factor + offset. Thread c works out channel c's.
+template <int Width>
+struct alignas(16) Conditioning {
+  float factors[Width], offsets[Width];
+  Measure measures[2][Width];  // of K or V, and of Q
 
-  // The power of two nearest to the fourth root of the ratio, which is at most the width.
-  const float ratio = shared[0].excess(channel, args.width, args.head_dim) /
-                      shared[1].excess(channel, args.width, args.head_dim);
-  const float factor = ratio > 64          ? 4
-                       : ratio > 4         ? 2
-                       : ratio < 1.0f / 64 ? 0.25f
-                       : ratio < 0.25f     ? 0.5f
-                                           : 1;
-  args.k_factors[at] = 1 / factor;
-  for (uint32_t i = 0; i < sharing; ++i)
-    args.q_factors[(int64_t(head) * sharing + i) * args.width + channel] = factor;
-}
+  // Q and K share each outlier. Returns the queries' factor.
+  AK_DEVICE float balance(int head_dim) {
+    const auto excess = [&](const Measure* of) {
+      return of[thread_x()].excess(total([&](int c) { return of[c].energy; }) *
+                                   reciprocal(head_dim));
+    };
+    const float root = rsqrt(excess(measures[0]) * reciprocal(excess(measures[1])));
+    const float own = rsqrt(root), factor = factors[thread_x()] = own * root;
+    offsets[thread_x()] = -measures[0][thread_x()].centre * factor;
+    return own;
+  }
+
+  // For calls that hide some keys, by the whole block after `balance`. Returns the coarsest step
+  // that a key may have without its low byte.
+  AK_DEVICE float guard(const HeadRows& keys, bool any_keys, bool masked, bool sight_varies,
+                        float scale) {
+    // A logit's error goes with a key's step times a query's length.
+    const float query_square =
+        total([&](int c) { return measures[1][c].energy * reciprocal(factors[c] * factors[c]); });
+    const float coarsest = (masked ? 0.018f : 0.024f) * reciprocal(abs(scale)) *
+                           rsqrt(query_square * (1.0f / (12 * kRotated<Width>)));
+    // A centre that two bytes could not make up for gives way to one that every query shares.
+    const float centre_square = total([&](int c) { return offsets[c] * offsets[c]; });
+    const bool risky = sight_varies && centre_square > 6e6f * coarsest * coarsest;
+    sync_block();
+    if (const int c = thread_x(); c < keys.head_dim) {
+      if (masked && (risky || measures[0][c].share < 0.125f)) {
+        offsets[c] = 0;
+      } else if (risky && any_keys) {
+        offsets[c] = -load_float(keys.first, c, keys.dtype) * factors[c];
+      }
+    }
+    sync_block();
+    return coarsest;
+  }
+
+  // Against the average channel, factors cost tokens of any other kind at most 1.5 times their
+  // error. Where all queries see the same tokens, the geometric mean lets them go further.
+  // Returns the result's factor.
+  AK_DEVICE float level(int head_dim, bool sight_varies) {
+    const auto energy = [&](int c) { return measures[0][c].energy; };
+    const auto counts = [&](int c) { return energy(c) > 1e-30f; };
+    const float usual = sight_varies
+                            ? total(energy) * reciprocal(head_dim)
+                            : exp2(total([&](int c) { return counts(c) ? log2(energy(c)) : 0; }) *
+                                   reciprocal(total(counts)));
+    return reciprocal(factors[thread_x()] = rsqrt(measures[0][thread_x()].excess(0.75f * usual)));
+  }
+
+ private:
+  static AK_DEVICE float total(auto term) {
+    float sum = 0;
+    AK_UNROLL for (int first = 0; first < Width; first += kWave)
+      sum += term(first + lane_index());
+    return sum_lanes<kWave>(sum);
+  }
+};
 
 }  // namespace ak::attention

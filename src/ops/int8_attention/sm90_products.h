@@ -8,7 +8,7 @@
 
 #include "device/sm90_piece_wgmma.h"
 #include "device/sm90_tma.h"
-#include "softmax.h"
+#include "query_state.h"
 
 namespace ak::attention {
 
@@ -36,64 +36,46 @@ struct WarpgroupProducts {
   static constexpr int kWidth = Config::width, kBlocks = Config::key_blocks;
   static constexpr int kBytes = kBlock * kWidth, kConsumers = Config::query_blocks;
   static constexpr int kOffset = 0;
-  using State = QueryState<kWidth, 16, kBlocks, Natural>;
+  using State = QueryState<kWidth, 16, Natural>;
   using Ring = ak::Ring<Config::stages>;
+  using Block = KeyBlock<kWidth>;
+  using Queries = PieceDescriptor<kBlock>;
+  using Stage = Block[kBlocks];
 
-  // What a task needs besides keys and values. Its scales come by TMA too, so no consumer waits
-  // for global memory.
-  struct alignas(128) Queries {
-    int8_t codes[kConsumers][kBytes];
-    float scales[kConsumers][kBlock], value_scales[kWidth];
-    Barrier filled, drained;
-
-    AK_DEVICE void fill(const auto& args, int64_t block, int count, int64_t kv_head) {
-      filled.expect(count * (kBytes + sizeof(scales[0])) + sizeof(value_scales));
-      copy_bytes(shared_address(codes), args.q_codes + block * kBytes, count * kBytes, filled);
-      copy_bytes(shared_address(scales), args.q_scales + block * kBlock, count * sizeof(scales[0]),
-                 filled);
-      copy_bytes(shared_address(value_scales), args.v_scales + kv_head * kWidth,
-                 sizeof(value_scales), filled);
-    }
-  };
-  struct Stage {
-    int8_t keys[kBlocks][kBytes], values[kBlocks][kBytes];
-  };
+  // `Header` is what a task needs besides keys and values. Two take turns.
+  template <class Header>
   struct Shared {
-    Queries queries[2];
-    Stage tiles[Config::stages];
-    alignas(16) float key_scales[Config::stages][kBlocks * kBlockGroups];
+    struct alignas(128) Task : Header {
+      Barrier filled, drained;
+    } tasks[2];
+    alignas(128) Stage tiles[Config::stages];
     Barrier filled[Fills], drained[Config::stages];
 
     AK_DEVICE void init() {
       const uint32_t i = thread_x();
       if (i < Fills) filled[i].init(1);
       if (i < Config::stages) drained[i].init(kWarpgroup * kConsumers);
-      if (i < 2) queries[i].filled.init(1), queries[i].drained.init(kWarpgroup * kConsumers);
+      if (i < 2) tasks[i].filled.init(1), tasks[i].drained.init(kWarpgroup * kConsumers);
     }
 
     AK_DEVICE void await_free(Ring ring) { drained[ring.stage].wait(ring.parity ^ 1); }
 
-    // Copies `count` consecutive blocks. What a short tile leaves of an earlier one is masked.
-    AK_DEVICE void fill(uint32_t stage, uint32_t barrier, const KeyBlock& block, int count) {
-      Barrier& done = filled[barrier];
-      constexpr int kScaleBytes = sizeof(float) * kBlockGroups;
-      done.expect(count * (2 * kBytes + kScaleBytes));
-      copy_bytes(shared_address(tiles[stage].keys), block.keys, count * kBytes, done);
-      copy_bytes(shared_address(key_scales[stage]), block.scales, count * kScaleBytes, done);
-      copy_bytes(shared_address(tiles[stage].values), block.values, count * kBytes, done);
+    AK_DEVICE void fill(uint32_t stage, uint32_t barrier, const Block* blocks) {
+      filled[barrier].expect(sizeof(Stage));
+      copy_bytes(shared_address(tiles[stage]), blocks, sizeof(Stage), filled[barrier]);
     }
 
-    // Every thread reads the scales, so every thread arrives: racecheck follows no other order.
+    // Every thread reads the steps, so every thread arrives: racecheck follows no other order.
     AK_DEVICE void release(uint32_t stage) {
       drained[stage].arrive();
     }
   };
 
   // The waves of the first warpgroup produce, and hand most of their registers to the others.
-  static AK_DEVICE void run(Shared& shared, auto produce, auto consume) {
+  // They await the previous kernel themselves.
+  static AK_DEVICE void run(auto& shared, auto produce, auto consume) {
     shared.init();
     publish_barriers<1>();
-    await_previous_kernel();
     // With one consumer, two thread blocks share a processor.
     constexpr int kLaunched = kConsumers == 1 ? 128 : 512 / (kConsumers + 1) / 8 * 8;
     constexpr int kKept = kConsumers == 1 ? 56 : kConsumers == 2 ? 24 : 32;
@@ -104,24 +86,22 @@ struct WarpgroupProducts {
       produce(wave);
     } else {
       claim_registers<kClaimed>();
+      await_previous_kernel();
       consume(wave / 4 - 1, wave % 4 * 16);
     }
   }
 
-  // A tile is one filled stage, or several. `weigh(scores, key_scales, weights)` is the softmax.
+  // A tile is one filled stage, or two. `weigh(scores, steps, weights)` is the softmax.
   template <int Count, class Order = Turns<0>>
-  static AK_DEVICE void attend(State& state, SharedAddress queries, Shared& shared,
+  static AK_DEVICE void attend(State& state, Queries queries, auto& shared,
                               const uint32_t (&stages)[Count], auto weigh, Order turns = {}) {
     constexpr int kTileBlocks = Count * kBlocks;
-    float key_scales[kTileBlocks];
-    AK_UNROLL for (int b = 0; b < kTileBlocks; ++b) {
-      const uint32_t stage = stages[b / kBlocks];
-      key_scales[b] = shared.key_scales[stage][State::first_key(b % kBlocks) / kGroup];
-    }
+    const TileSteps<kTileBlocks> steps(
+        [&](int b) { return &shared.tiles[stages[b / kBlocks]][b % kBlocks]; });
     int scores[2][kTileBlocks][kGroup];
-    score(scores, queries, shared.tiles, stages);
+    score<false>(scores, queries, shared.tiles, stages);
     Bytes16 weights[2][kTileBlocks];
-    weigh(scores, key_scales, weights);
+    weigh(scores, steps, weights);
     accumulate(state, weights, shared.tiles, stages, turns, [&] {
       turns.pass();
       AK_UNROLL for (uint32_t stage : stages)
@@ -129,37 +109,45 @@ struct WarpgroupProducts {
     });
   }
 
- private:
-  template <int Blocks>
-  static AK_DEVICE void score(int (&scores)[2][Blocks][kGroup], SharedAddress queries,
-                             const Stage* tiles, const uint32_t* stages) {
-    const PieceDescriptor<kBlock> a(queries);
+  // When `Refining`, the stages hold the keys' low bytes, and scores = 256 scores + their product.
+  template <bool Refining, int Blocks>
+  static AK_DEVICE void score(int (&scores)[2][Blocks][kGroup], Queries queries, const Stage* tiles,
+                             const uint32_t* stages) {
     int sums[Blocks][32];
+    const auto for_each_score = [&](int block, auto body) {
+      AK_UNROLL for (int i = 0; i < 2 * kGroup; ++i) {
+        const int row = i / kGroup, key = i % kGroup;
+        body(scores[row][block][key], sums[block][wgmma_sum_index(row, key / kRun, key % kRun)]);
+      }
+    };
+    AK_UNROLL for (int block = 0; block < Blocks * Refining; ++block) {
+      for_each_score(block, [](int& score, int& sum) { sum = score * 256; });
+      settle(sums[block]);
+    }
     wgmma_begin();
     AK_UNROLL for (int piece = 0; piece < kWidth / 16; piece += 2) {
       AK_UNROLL for (int block = 0; block < Blocks; ++block) {
         const PieceDescriptor<kBlock> b(tiles, stages[block / kBlocks]);
-        wgmma_scores(sums[block], a.at(0, piece), b.at(0, block % kBlocks * kWidth / 16 + piece),
-                     piece == 0);
+        wgmma_scores(sums[block], queries.at(0, piece),
+                     b.at(0, piece, block % kBlocks * sizeof(Block)), piece == 0 && !Refining);
       }
     }
     wgmma_commit();
     wgmma_wait<0>();
     AK_UNROLL for (int block = 0; block < Blocks; ++block) {
       settle(sums[block]);
-      AK_UNROLL for (int i = 0; i < 2 * kGroup; ++i) {
-        const int row = i / kGroup, key = i % kGroup;
-        scores[row][block][key] = sums[block][wgmma_sum_index(row, key / kRun, key % kRun)];
-      }
+      for_each_score(block, [](int& score, int& sum) { score = sum; });
     }
   }
 
+ private:
   // 64 channels at a time. Where registers allow, one part is added while the next is multiplied.
   template <int Blocks>
   static AK_DEVICE void accumulate(State& state, const Bytes16 (&weights)[2][Blocks],
                                   const Stage* tiles, const uint32_t* stages, auto turns,
                                   auto release) {
     constexpr int kParts = kWidth / 64, kInFlight = kParts == 2 ? 2 : 1;
+    constexpr int kValueSteps = Blocks / kBlocks;
     Bytes16 operands[2 * Blocks];
     AK_UNROLL for (int step = 0; step < 2 * Blocks; ++step) {
       const auto group = [&](int row, int) { return weights[row][step / 2]; };
@@ -171,10 +159,9 @@ struct WarpgroupProducts {
     const auto issue = [&](int part) {
       wgmma_begin();
       AK_UNROLL for (int step = 0; step < 2 * Blocks; ++step) {
-        // A stage's values follow its keys, which take as many bytes as four pieces a block.
         const PieceDescriptor<kWidth> b(tiles, stages[step / 2 / kBlocks]);
-        wgmma_weights(sums[part], operands[step],
-                      b.at(64 * part, 4 * kBlocks + 2 * step % (4 * kBlocks)), step == 0);
+        const uint32_t values = step / 2 % kBlocks * sizeof(Block) + kBytes;
+        wgmma_weights(sums[part], operands[step], b.at(64 * part, step % 2 * 2, values), step == 0);
       }
       wgmma_commit();
     };
@@ -182,11 +169,14 @@ struct WarpgroupProducts {
     AK_UNROLL for (int part = 0; part < kParts; ++part) {
       if (part + kInFlight <= kParts) {
         issue(part + kInFlight - 1);
+        if (kInFlight == 1 && part == 0) state.template count<kValueSteps>(weights);
         wgmma_wait<kInFlight - 1>();
       } else {
         wgmma_wait<0>();
       }
       settle(sums[part]);
+      // From a zero that only the product gives, or ptxas would stall the other with shuffles.
+      if (kInFlight == 2 && part == 0) state.template count<kValueSteps>(weights, sums[0][0] >> 24);
       if (part == kParts - 1) release();
       AK_UNROLL for (int i = 0; i < 32; ++i) {
         const int row = i / 16, run = i / kRun % 2;

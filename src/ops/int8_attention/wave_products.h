@@ -3,12 +3,13 @@
 // K and V take turns. V arrives while the scores are computed, and the next K while V is used.
 #pragma once
 
-#include "softmax.h"
+#include "query_state.h"
 
 namespace ak::attention {
 
-// Config gives width, query_blocks, key_blocks (in a tile) and wave_queries.
-template <class Config, bool Natural>
+// Config gives width, query_blocks, key_blocks (in a tile) and wave_queries. `Parts` waves find the
+// same weights, and share out the values' channels.
+template <class Config, bool Natural, int Parts = 1>
 class WaveProducts {
   static constexpr int kWidth = Config::width, kBlocks = Config::key_blocks;
   static constexpr int kBytes = kBlock * kWidth, kBlockWaves = kBlock / Config::wave_queries;
@@ -16,47 +17,76 @@ class WaveProducts {
   using Loader = FlatLoader<kBytes, Config::threads>;
 
  public:
-  using State = QueryState<kWidth, Config::wave_queries, kBlocks, Natural>;
+  using State = QueryState<kWidth / Parts, Config::wave_queries, Natural>;
+  using Tile = TileSteps<kBlocks>;
+  using Scores = int[State::kRows][Tile::kGroups][kGroup];
+  using Weights = Bytes16[State::kRows][Tile::kGroups];
   static constexpr int kOffset = kRounderBits;
-  using Shared = int8_t[Config::query_blocks + 2 * kBlocks][kBytes];
+  struct Shared {
+    int8_t keys[kBlocks][kBytes], values[kBlocks][kBytes], queries[Config::query_blocks][kBytes];
+  };
 
   AK_DEVICE explicit WaveProducts(Shared& shared) : first_(first_shared_address(&shared)) {}
 
   // Which of the thread block's query blocks this wave serves, and where in it.
-  const int member = wave_index() / kBlockWaves;
-  const int first_query = wave_index() % kBlockWaves * Config::wave_queries;
+  const int member = wave_index() / Parts / kBlockWaves;
+  const int first_query = wave_index() / Parts % kBlockWaves * Config::wave_queries;
+  const int first_channel = wave_index() % Parts * (kWidth / Parts);
 
-  // `query_codes(i)` is the address of query block i, and `block(b)` is a tile's KeyBlock b.
-  AK_DEVICE void begin(auto query_codes, auto block) {
+  // `codes(i)` is the address of query block i.
+  AK_DEVICE void copy_queries(auto codes) {
     AK_UNROLL for (int i = 0; i < Config::query_blocks; ++i) {
-      loaders_[0].fetch(query_tile(i), query_codes(i));
+      loaders_[0].fetch(query_tile(i), codes(i));
       loaders_[0].land(query_tile(i));
     }
-    fetch(key_tile_, block, &KeyBlock::keys);
+  }
+
+  // `block(b)` points to a tile's KeyBlock b.
+  AK_DEVICE void begin(auto block) {
+    fetch_keys(key_tile_, block);
   }
 
   // All waves take part in the copies, and those that are `active` in the products.
-  // `weigh(scores, key_scales, weights)` is the softmax.
+  // `weigh(scores, steps, weights)` is the softmax.
   AK_DEVICE void attend(State& state, auto block, auto next_block, bool active, auto weigh) {
     land(key_tile_);
-    typename State::KeyScales key_scales;
-    load_key_scales(key_scales, block);
-    fetch(value_tile(), block, &KeyBlock::values);
-    typename State::Weights weights;
-    if (active) score([&](const auto& scores) { weigh(scores, key_scales, weights); });
+    const Tile steps(block);
+    fetch_values(block);
+    Weights weights;
+    if (active) {
+      Scores scores;
+      score<false>(scores);
+      weigh(scores, steps, weights);
+      state.template count<1>(weights);
+    }
     land(value_tile());
-    fetch(key_tile_, next_block, &KeyBlock::keys);
+    fetch_keys(key_tile_, next_block);
     if (active) accumulate(state, weights);
   }
 
-  // For a pass without values, in place of attend(). Calls `use(scores, key_scales)`.
+  // From within the softmax, by all waves: scores = 256 scores + those of the keys' `low(b)` bytes.
+  AK_DEVICE void refine(Scores& scores, auto low) {
+    sync_block();
+    AK_UNROLL for (int b = 0; b < kBlocks; ++b) {
+      Loader loader;
+      loader.fetch(key_tile_ + b * kBytes, low(b));
+      loader.land(key_tile_ + b * kBytes);
+    }
+    end_fetch_group();
+    await_fetch_groups<0>();
+    sync_block();
+    score<true>(scores);
+  }
+
+  // For a pass without values, in place of attend(). Calls `use(scores, steps)`.
   AK_DEVICE void only_score(auto block, auto next_block, auto use) {
     land(key_tile_);
-    typename State::KeyScales key_scales;
-    load_key_scales(key_scales, block);
+    const Tile steps(block);
     // The two tiles swap roles, so that the next keys can arrive meanwhile.
-    fetch(key_tile_ + spare_, next_block, &KeyBlock::keys);
-    score([&](const auto& scores) { use(scores, key_scales); });
+    fetch_keys(key_tile_ + spare_, next_block);
+    Scores scores;
+    score<false>(scores);
+    use(scores, steps);
     key_tile_ += spare_;
     spare_ = -spare_;
   }
@@ -70,17 +100,16 @@ class WaveProducts {
   AK_DEVICE SharedAddress value_tile() const { return first_ + kBlocks * kBytes; }
   AK_DEVICE SharedAddress query_tile(int i) const { return first_ + (2 * kBlocks + i) * kBytes; }
 
-  AK_DEVICE void fetch(SharedAddress tile, auto block, const int8_t* KeyBlock::* codes) {
+  AK_DEVICE void fetch(SharedAddress tile, auto codes) {
     AK_UNROLL for (int b = 0; b < kBlocks; ++b)
-      loaders_[b].fetch(tile + b * kBytes, block(b).*codes);
+      loaders_[b].fetch(tile + b * kBytes, codes(b));
     end_fetch_group();
   }
-
-  static AK_DEVICE void load_key_scales(typename State::KeyScales& key_scales, auto block) {
-    AK_UNROLL for (int g = 0; g < State::kGroups; ++g) {
-      const uint32_t within = State::first_key(g % WeightMma::kGroups) / kGroup;
-      key_scales[g] = block(g / WeightMma::kGroups).scales[within];
-    }
+  AK_DEVICE void fetch_keys(SharedAddress tile, auto block) {
+    fetch(tile, [&](int b) { return block(b)->keys; });
+  }
+  AK_DEVICE void fetch_values(auto block) {
+    fetch(value_tile(), [&](int b) { return block(b)->values; });
   }
 
   AK_DEVICE void land(SharedAddress tile) {
@@ -90,16 +119,25 @@ class WaveProducts {
     sync_block();
   }
 
-  AK_DEVICE void score(auto use) {
-    constexpr int kColumns = 2 * State::kGroups, kBlockColumns = kColumns / kBlocks;
+  template <bool Refining>
+  AK_DEVICE void score(Scores& scores) {
+    constexpr int kColumns = 2 * Tile::kGroups, kBlockColumns = kColumns / kBlocks;
     int sums[kColumns][State::kTiles][Mma::kRuns][kRun];
-    for_each_sum([&](int row, int i) {
-      AK_UNROLL for (auto& column : sums)
-        column[row / Mma::kRuns][row % Mma::kRuns][i] = kOffset;
+    const auto for_each_score = [&](auto body) {
+      for_each_sum([&](int row, int i) {
+        AK_UNROLL for (int column = 0; column < kColumns; ++column) {
+          body(scores[row][column / 2][column % 2 * kRun + i],
+               sums[column][row / Mma::kRuns][row % Mma::kRuns][i]);
+        }
+      });
+    };
+    for_each_score([](int& score, int& sum) {
+      sum = Refining ? uint32_t(score - kOffset) * 256 + kOffset : kOffset;
     });
     const auto queries = PieceTile<kBlock>{query_tile(member)}.from_row(first_query);
     // Unrolled, many operands would be loaded long before their products, and spill.
     constexpr int kUnrolled = sizeof(Mma::Channels) > 32   ? 1
+                              : Mma::kPieces == 1          ? 2
                               : kAsyncCopy && kWidth > 128 ? 4
                                                            : kWidth;
     _Pragma("unroll kUnrolled") for (int piece = 0; piece < kWidth / 16; piece += Mma::kPieces) {
@@ -115,17 +153,10 @@ class WaveProducts {
       }
       keep_order();
     }
-    typename State::Scores scores;
-    for_each_sum([&](int row, int i) {
-      AK_UNROLL for (int column = 0; column < kColumns; ++column) {
-        scores[row][column / 2][column % 2 * kRun + i] =
-            sums[column][row / Mma::kRuns][row % Mma::kRuns][i];
-      }
-    });
-    use(scores);
+    for_each_score([](int& score, int& sum) { score = sum; });
   }
 
-  AK_DEVICE void accumulate(State& state, const typename State::Weights& weights) {
+  AK_DEVICE void accumulate(State& state, const Weights& weights) {
     constexpr int kBlockSteps = 4 / Mma::kPieces, kSteps = kBlocks * kBlockSteps;
     Bytes16 operands[kSteps][State::kTiles];
     AK_UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -138,7 +169,7 @@ class WaveProducts {
     }
 
     // The blocks of a tile follow each other, and so do their pieces.
-    const PieceTile<kWidth> values{value_tile()};
+    const PieceTile<kWidth> values{value_tile() + 16 * first_channel};
     AK_UNROLL for (int run = 0; run < State::kRuns; ++run) {
       WeightMma::Sums sums[State::kTiles] = {};
       AK_UNROLL for (int step = 0; step < kSteps; ++step) {

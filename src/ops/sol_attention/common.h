@@ -10,28 +10,15 @@ using namespace attention;
 
 constexpr int kBins = 128;  // of a pair's histogram of token scores
 
-struct alignas(16) Floats4 {
-  float value[4];
-};
-
 // Some keys' share of a softmax: their weights add up to mass * 2^peak.
 struct alignas(8) Tail {
   float peak, mass;
 };
-
-AK_DEVICE int live_tokens(const int32_t* block_len, int block, int tokens) {
-  const int present = min(kBlock, tokens - block * kBlock);
-  return block_len ? min(present, max(1, block_len[block])) : present;
-}
 
 // A query block's route is a bit for each key block.
 AK_DEVICE int route_words(int keys) {
   return ceil_div(keys, 32 * kBlock);
 }
 AK_DEVICE int pairs_of(int queries) { return ceil_div(queries, 2 * kBlock); }
-
-AK_DEVICE float max_in_wave(float value) {
-  return reduce_lanes<kWave>(value, [](float a, float b) { return max_number(a, b); });
-}
 
 }  // namespace ak::sol

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common.h"
+#include "ops/int8_attention/query_state.h"
 
 namespace kernels::sol_attn {
 
@@ -86,105 +87,70 @@ struct Task {
     uint32_t all_ = 0, own_ = 0;
   };
 
-  AK_DEVICE KeyBlock key_block(int block) const {
-    const bool gathered = block >= first_gathered();
-    const KeyBlock first = {gathered ? args.token_k_codes : args.k_codes,
-                            gathered ? args.token_k_scales : args.k_scales,
-                            gathered ? args.token_v_codes : args.v_codes};
-    return first.plus<kWidth>(gathered ? gathered_index(block)
-                                       : int64_t(head) * blocks_of(args.keys) + block);
+  AK_DEVICE const KeyBlock<kWidth>* key_block(int block) const {
+    using Blocks = const KeyBlock<kWidth>*;
+    if (block >= first_gathered()) return Blocks(args.token_blocks) + gathered_index(block);
+    return Blocks(args.blocks) + int64_t(head) * blocks_of(args.keys) + block;
   }
 
-  AK_DEVICE KeyBlock first_key_block() const {
-    return KeyBlock{args.k_codes, args.k_scales, args.v_codes}.plus<kWidth>(int64_t(head) *
-                                                                            blocks_of(args.keys));
-  }
-
-  // Routed blocks before this one have 64 live keys and no bias.
-  AK_DEVICE int plain_end() const {
-    return Config::biased || args.block_len ? 0 : args.keys / kBlock;
-  }
-
-  AK_DEVICE int live_keys(int block) const {
-    if (block < first_gathered()) return live_tokens(args.block_len, block, args.keys);
-    return args.token_counts[pair_at(block)] - block % kPairBits * kBlock;
-  }
-
-  // A bias is minus infinity where there is no key, so it needs no count of them.
-  AK_DEVICE auto adjustment(int block) const {
-    if constexpr (Config::biased) {
-      const int64_t routed = head / uint32_t(args.heads) * args.key_bias_stride + block * kBlock;
-      const float* bias = block < first_gathered()
-                              ? args.key_bias + routed
-                              : args.token_bias + gathered_index(block) * kBlock;
-      return [bias](int first_key, float (&logits)[kGroup]) {
-        AK_UNROLL for (int first = 0; first < kGroup; first += 4) {
-          const auto terms = ak::load<Floats4>(bias + first_key + first);
+  // The softmax of a block that is marked, or has a bias.
+  template <int Offset, class State>
+  AK_DEVICE auto careful_softmax(State& state, int block) const {
+    const int64_t routed = head / uint32_t(args.heads) * args.key_bias_stride + block * kBlock;
+    const float* bias = block < first_gathered() ? args.key_bias + routed
+                                                 : args.token_bias + gathered_index(block) * kBlock;
+    return [&state, bias](auto&... operands) {
+      state.template weigh_apart<Offset>(operands..., [&](int, int group, float (&logits)[kGroup]) {
+        AK_UNROLL for (int first = 0; first < kGroup * Config::biased; first += 4) {
+          const auto terms = ak::load<Floats4>(bias + first_key_of(group) + first);
           AK_UNROLL for (int i = 0; i < 4; ++i)
             logits[first + i] = ak::fma(terms.value[i], ak::kLog2e, logits[first + i]);
         }
-      };
-    } else {
-      return [live = live_keys(block)](int first_key, float (&logits)[kGroup]) {
-        drop_keys_from(live - first_key, logits);
-      };
-    }
-  }
-
-  // The softmax of a block that is not plain.
-  template <int Offset, class State>
-  AK_DEVICE auto careful_softmax(State& state, int block) const {
-    const auto adjust = adjustment(block);
-    return [&state, adjust](auto&... operands) {
-      state.template weigh_some<Offset>(operands..., [&](int, int group, float (&logits)[kGroup]) {
-        adjust(State::first_key(group), logits);
       });
     };
   }
 
   // The tail is the same for all of a block's queries, and serves as their first tile.
   template <class State>
-  AK_DEVICE void start_from_tail(State& state, int member, const float* value_scales) const {
+  AK_DEVICE void start_from_tail(State& state, int member, const float* value_factors) const {
     if (!args.tails) return;
     const auto tail = ak::load<Tail>(args.tails + 2 * query_block(member));
-    AK_UNROLL for (auto& softmax : state.softmax) {
-      softmax.peak = softmax.unit = tail.peak;
-      softmax.total = lane_of_query() == 0 ? 255 * tail.mass : 0;
-    }
     const float* sums = args.tail_sums + query_block(member) * kWidth;
+    float terms[State::kRuns][ak::kRun];
     AK_UNROLL for (int i = 0; i < 2 * State::kRuns; ++i) {
       const int channel = State::channel(i / 2) + i % 2 * 4;
-      const auto terms = ak::load<Floats4>(sums + channel),
-                 steps = ak::load<Floats4>(value_scales + channel);
-      AK_UNROLL for (int j = 0; j < 4; ++j) {
-        const float product = terms.value[j] * ak::reciprocal(steps.value[j]) * 255;
-        AK_UNROLL for (auto& row : state.sums)
-          row[i / 2][i % 2 * 4 + j] = State::sum_of(product, 255 * tail.mass);
-      }
+      const auto own = ak::load<Floats4>(sums + channel),
+                 factors = ak::load<Floats4>(value_factors + channel);
+      AK_UNROLL for (int j = 0; j < 4; ++j)
+        terms[i / 2][i % 2 * 4 + j] = own.value[j] * ak::reciprocal(factors.value[j]);
     }
+    state.start_from(tail.peak, tail.mass, terms);
   }
 
   template <class State>
   AK_DEVICE void store(const State& state, int member, int wave_query,
-                       const float* value_scales) const {
+                       const float* value_factors) const {
     const int64_t batch = head / uint32_t(args.heads), own_head = head % uint32_t(args.heads);
-    state.finish(value_scales, [&](int row, int run, float (&values)[ak::kRun]) {
-      const int query = (first_block + member) * kBlock + wave_query + State::query(row),
-                channel = State::channel(run);
-      if (query >= args.queries) return;
-      const int64_t offset = 2 * (batch * args.out_batch_stride + query * args.out_token_stride +
-                                  own_head * kWidth + channel);
-      if (args.coarse) {
-        float gates[ak::kRun], coarse[ak::kRun];
-        const auto packed = ak::load<ak::Bytes16>(ak::advance(args.coarse_gate, offset));
-        with_half_dtype(args.dtype, [&](auto type) { ak::unpack<type.value>(packed, gates); });
-        ak::unpack<ak::Dtype::float32>(ak::load<ak::PackedRun<ak::Dtype::float32>>(
-                                           args.coarse + query_block(member) * kWidth + channel),
-                                       coarse);
-        AK_UNROLL for (int i = 0; i < ak::kRun; ++i)
-          values[i] = ak::fma(gates[i], coarse[i], values[i]);
-      }
-      ak::store(ak::advance(args.out, offset), pack_halves(values, args.dtype));
+    ak::with_dtype(args.dtype, [&](auto type) {
+      using Packed = ak::PackedRun<type.value>;
+      state.finish(value_factors, [&](int row, int run, float (&values)[ak::kRun]) {
+        const int query = (first_block + member) * kBlock + wave_query + State::query(row),
+                  channel = State::channel(run);
+        if (query >= args.queries) return;
+        const int64_t offset = ak::kBytesOf<type.value> *
+                               (batch * args.out_batch_stride + query * args.out_token_stride +
+                                own_head * kWidth + channel);
+        if (args.coarse) {
+          float gates[ak::kRun], coarse[ak::kRun];
+          ak::unpack<type.value>(ak::load<Packed>(ak::advance(args.coarse_gate, offset)), gates);
+          ak::unpack<ak::Dtype::float32>(ak::load<ak::PackedRun<ak::Dtype::float32>>(
+                                             args.coarse + query_block(member) * kWidth + channel),
+                                         coarse);
+          AK_UNROLL for (int i = 0; i < ak::kRun; ++i)
+            values[i] = ak::fma(gates[i], coarse[i], values[i]);
+        }
+        store_result<type.value>(ak::advance(args.out, offset), values);
+      });
     });
   }
 

@@ -1,9 +1,8 @@
-// Packs a pair's admitted tokens, in their own order, into key blocks like any other, and adds
+// Packs a pair's admitted tokens, in their own order, into key blocks of marked steps, and adds
 // the tail of the tokens that were not admitted to both members' tails. A thread block has a pair.
 #pragma once
 
 #include "common.h"
-#include "ops/int8_attention/quantize_values.h"
 
 namespace kernels::sol_gather_tokens {
 
@@ -62,45 +61,31 @@ AK_DEVICE uint32_t list_tokens(const Args& args, int64_t head, int pair, Shared&
   return ak::min<uint32_t>(total, args.budget);
 }
 
-// 16 keys share a scale, so each is rounded again to the largest of its new group's.
-template <int Width, int AtOnce>
-AK_DEVICE void copy_key(const Args& args, const KeyBlock& head, uint32_t token, bool live,
-                        int64_t first_block) {
+template <int Width>
+AK_DEVICE void copy_key(const KeyBlock<Width>& from, uint32_t token, bool live,
+                        KeyBlock<Width>& to) {
   using Tile = ak::PieceTile<kBlock>;
-  const uint32_t thread = ak::thread_x();
-  const float own = live ? head.scales[token / kGroup] : 1e-30f;
-  const float step =
-      ak::reduce_lanes<kGroup>(own, [](float a, float b) { return ak::max_magnitude(a, b); });
-  if (thread % kGroup == 0)
-    args.token_k_scales[first_block * kBlockGroups + thread / kGroup] = step;
-  const float ratio = own * ak::reciprocal(step);
-  const int8_t* from =
-      head.plus<Width>(token / kBlock).keys + Tile::offset(row_of_key(token % kBlock), 0);
-  int8_t* to = args.token_k_codes + (first_block + thread / kBlock) * kBlock * Width +
-               Tile::offset(row_of_key(thread % kBlock), 0);
-  AK_NO_UNROLL for (int first = 0; first < Width / 16; first += AtOnce) {
-    ak::Bytes16 pieces[AtOnce];
-    AK_UNROLL for (int piece = 0; piece < AtOnce; ++piece)
-      pieces[piece] = ak::load<ak::Bytes16>(from + Tile::offset(0, first + piece));
-    AK_UNROLL for (int piece = 0; piece < AtOnce; ++piece) {
-      AK_UNROLL for (uint32_t& word : pieces[piece].word) {
-        const auto code = [&](int i) { return float(int8_t(word >> 8 * i)) * ratio; };
-        word = ak::round_to_bytes<true>(code(0), code(1), code(2), code(3));
-      }
-      ak::store(to + Tile::offset(0, first + piece), pieces[piece]);
-    }
-  }
+  const uint32_t place = ak::thread_x() % kBlock;
+  const float key_step = from.steps.keys[token], value_step = from.steps.values[token];
+  ak::Bytes16 pieces[Width / 16];
+  AK_UNROLL for (int piece = 0; piece < Width / 16; ++piece)
+    pieces[piece] = ak::load<ak::Bytes16>(from.keys + Tile::offset(row_of_key(token), piece));
+  AK_UNROLL for (int piece = 0; piece < Width / 16; ++piece)
+    ak::store(to.keys + Tile::offset(row_of_key(place), piece), pieces[piece]);
+  to.steps.keys[place] = marked(live ? key_step : 0);
+  to.steps.values[place] = marked(value_step);
 }
 
 template <int Width>
-AK_DEVICE void copy_values(const int8_t* head, int8_t* to, int blocks, const Shared& shared) {
+AK_DEVICE void copy_values(const int8_t* head, KeyBlock<Width>* to, int blocks,
+                           const Shared& shared) {
   AK_NO_UNROLL for (uint32_t i = ak::thread_x(); i < blocks * 4 * Width; i += kThreads) {
     const uint32_t* offsets = shared.value_offsets + i / Width * 16;
     ak::Bytes16 piece = {};
     AK_UNROLL for (int byte = 0; byte < 16; ++byte)
       piece.word[byte / 4] |= uint32_t(uint8_t(head[offsets[byte] + 16 * (i % Width)]))
                               << byte % 4 * 8;
-    ak::store(to + 16 * i, piece);
+    ak::store(to[i / (4 * Width)].values + 16 * (i % (4 * Width)), piece);
   }
 }
 
@@ -135,8 +120,9 @@ AK_DEVICE void gather_tokens(const Args& args) {
                  thread = ak::thread_x();
   const int64_t head = ak::block_x() / pairs,
                 first_block = int64_t(ak::block_x()) * (args.budget / kBlock);
-  const KeyBlock keys =
-      KeyBlock{args.k_codes, args.k_scales, args.v_codes}.plus<kWidth>(head * blocks_of(args.keys));
+  const auto* keys =
+      static_cast<const KeyBlock<kWidth>*>(args.blocks) + head * blocks_of(args.keys);
+  auto* gathered = static_cast<KeyBlock<kWidth>*>(args.token_blocks) + first_block;
   ak::await_previous_kernel();
 
   const uint32_t count = list_tokens(args, head, pair, shared),
@@ -147,19 +133,17 @@ AK_DEVICE void gather_tokens(const Args& args) {
     // The order of tokens within a block's values is its own inverse.
     const auto position = [](uint32_t t) { return token_in_piece(t / 16 % 4, t % 16); };
     shared.value_offsets[thread / kBlock * kBlock + position(thread)] =
-        token / kBlock * (kBlock * kWidth) + position(token) / 16 * (16 * kWidth) +
+        token / kBlock * uint32_t(sizeof(*keys)) + position(token) / 16 * (16 * kWidth) +
         position(token) % 16;
-    copy_key<kWidth, ak::min(kWidth / 16, Config::pieces)>(args, keys, token, thread < count,
-                                                           first_block);
+    copy_key(keys[token / kBlock], token % kBlock, thread < count, gathered[thread / kBlock]);
     if (args.key_bias) {
       const int64_t batch = uint32_t(head) / uint32_t(args.heads);
       args.token_bias[first_block * kBlock + thread] =
-          thread < count ? args.key_bias[batch * args.key_bias_stride + token] : -ak::kInfinity;
+          args.key_bias[batch * args.key_bias_stride + token];
     }
   }
   ak::sync_block();
-  copy_values<kWidth>(keys.values, args.token_v_codes + first_block * kBlock * kWidth, blocks,
-                      shared);
+  copy_values(keys->values, gathered, blocks, shared);
   if (args.tails) merge_tails<kWidth>(args, head, pair);
 }
 

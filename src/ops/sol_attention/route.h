@@ -33,6 +33,15 @@ struct QueryBlock {
     return ak::ceil_div(args.keys, kBlock * 64) * 64;
   }
 
+  AK_DEVICE float live_keys(int block) const {
+    const int blocks = blocks_of(args.keys);
+    return block < blocks ? args.key_counts[head * blocks + block] : 0;
+  }
+  AK_DEVICE float score(int block) const {
+    const float pooled = scores[block];
+    return live_keys(block) > 0 ? pooled : -ak::kInfinity;
+  }
+
   AK_DEVICE bool is_sink(int block) const {
     return block >= args.first_sink && block < args.end_sink;
   }
@@ -67,7 +76,7 @@ struct QueryBlock {
       int count = 0;
       _Pragma("unroll 4") for (int block = ak::lane_index(); block < blocks_of(args.keys);
                                block += ak::kWave) {
-        count += rank_of(scores[block]) >= (found | bit) && !is_sink(block);
+        count += rank_of(score(block)) >= (found | bit) && !is_sink(block);
       }
       count = ak::uniform(ak::sum_lanes<ak::kWave>(count));
       if (count >= args.top) found |= bit;
@@ -117,7 +126,7 @@ AK_DEVICE void route(const Args& args) {
       float scores[2];
       bool exact[2], pooled[2];
       AK_UNROLL for (int m = 0; m < 2; ++m) {
-        scores[m] = block < blocks ? members[m].scores[block] : -ak::kInfinity;
+        scores[m] = members[m].score(block);
         exact[m] = block < blocks && members[m].is_exact(block, scores[m]);
       }
       AK_UNROLL for (int m = 0; m < 2; ++m)
@@ -142,7 +151,7 @@ AK_DEVICE void route(const Args& args) {
 
   float masses[2] = {}, coarse_masses[2] = {};
   sweep(row_length, [&](int block, const float* scores, const bool*, const bool* pooled) {
-    const float live = live_tokens(args.block_len, ak::min(block, blocks - 1), args.keys);
+    const float live = members[0].live_keys(block);
     AK_UNROLL for (int m = 0; m < 2; ++m) {
       if (m == count) break;
       masses[m] += members[m].scores[block] =
@@ -158,7 +167,8 @@ AK_DEVICE void route(const Args& args) {
     const Tail tail = {peaks[m], ak::sum_lanes<ak::kWave>(masses[m])};
     if (lane == 0) ak::store(args.tails + 2 * members[m].stored, tail);
     if (!args.coarse_weights) continue;
-    const float normalizer = ak::reciprocal(ak::sum_lanes<ak::kWave>(coarse_masses[m]));
+    const float normalizer =
+        ak::reciprocal(ak::max_number(ak::sum_lanes<ak::kWave>(coarse_masses[m]), 1));
     for (int block = lane; block < blocks; block += ak::kWave) {
       args.coarse_weights[members[m].stored * row_length + block] *= normalizer;
     }

@@ -41,6 +41,7 @@ AK_DEVICE void score_tokens(const Args& args) {
   using Products = WaveProducts<Tiling<Config>, false>;
   using State = typename Products::State;
   constexpr int kWidth = Config::head_dim, kRows = State::kRows, kOffset = Products::kOffset;
+  constexpr int kGroups = Products::Tile::kGroups;
   struct Shared {
     typename Products::Shared tiles;
     uint32_t slots[Config::selecting ? 1 : kBlock][kBins + 1];
@@ -53,17 +54,15 @@ AK_DEVICE void score_tokens(const Args& args) {
   const int first_pair = ak::block_x() % pair_blocks * kBlock;
   const int64_t query_block = head * pair_blocks + first_pair / kBlock;
   const int begin = slice * blocks / args.slices, end = (slice + 1) * blocks / args.slices;
-  const KeyBlock keys =
-      KeyBlock{args.k_codes, args.k_scales, args.v_codes}.plus<kWidth>(head * blocks);
-  const auto tile = [&](int block) {
-    return [=](int) { return keys.plus<kWidth>(ak::min(block, end - 1)); };
-  };
+  const auto* keys = static_cast<const KeyBlock<kWidth>*>(args.blocks) + head * blocks;
+  const auto tile = [&](int block) { return [=](int) { return keys + ak::min(block, end - 1); }; };
   ak::await_previous_kernel();
 
   Products products(shared.tiles);
   State state;
   state.load_scales(args.q_scales + query_block * kBlock + products.first_query);
-  products.begin([&](int) { return args.q_codes + query_block * kBlock * kWidth; }, tile(begin));
+  products.copy_queries([&](int) { return args.q_codes + query_block * kBlock * kWidth; });
+  products.begin(tile(begin));
   const auto pair_of = [&](int row) {
     return first_pair + products.first_query + State::query(row);
   };
@@ -84,46 +83,51 @@ AK_DEVICE void score_tokens(const Args& args) {
   }
 
   AK_NO_UNROLL for (int block = begin; block < end; ++block) {
-    const int live = live_tokens(args.block_len, block, args.keys);
-    int candidates[kRows];
+    bool routed[kRows];
     AK_UNROLL for (int row = 0; row < kRows; ++row) {
-      const uint32_t routed =
+      const uint32_t word =
           routes[route_rows[row][0] + block / 32] | routes[route_rows[row][1] + block / 32];
-      candidates[row] = routed >> block % 32 & 1 ? 0 : live;
+      routed[row] = word >> block % 32 & 1;
     }
     if constexpr (Config::selecting) {
       const auto select = [&](int row, int group, float (&logits)[kGroup]) {
-        const int count = ak::min(kGroup, ak::max(0, candidates[row] - State::first_key(group)));
         uint32_t admitted = 0;
         AK_UNROLL for (int i = 0; i < kGroup; ++i) {
           const bool high = slot_of(logits[i], origins[row]) >= cuts[row];
           admitted |= high << i;
-          logits[i] = high || i >= count ? -ak::kInfinity : logits[i];
+          logits[i] = high || routed[row] ? -ak::kInfinity : logits[i];
         }
         const int64_t entry = (head * blocks + block) * (pair_blocks * kBlock) + pair_of(row);
-        static_cast<uint16_t*>(
-            args.chosen)[entry * kBlockGroups + State::first_key(group) / kGroup] =
-            admitted & ((1 << count) - 1);
+        static_cast<uint16_t*>(args.chosen)[entry * kBlockGroups + first_key_of(group) / kGroup] =
+            routed[row] ? 0 : admitted;
       };
-      products.attend(state, tile(block), tile(block + 1), true, [&](auto&... operands) {
-        state.template weigh_some<kOffset>(operands..., select);
-      });
+      products.attend(state, tile(block), tile(block + 1), true,
+                      [&](const auto& scores, const auto& steps, auto& weights) {
+                        if (steps.is_marked())
+                          return state.template weigh_apart<kOffset>(scores, steps, weights,
+                                                                     select);
+                        state.template weigh_some<kOffset>(scores, steps, weights, select);
+                      });
     } else {
-      products.only_score(
-          tile(block), tile(block + 1), [&](const auto& scores, const auto& key_scales) {
-        AK_UNROLL for (int i = 0; i < kRows * State::kGroups; ++i) {
-              const int row = i % kRows, group = i / kRows;
-              float logits[kGroup];
-              state.template find_logits<kOffset>(row, scores[row][group], key_scales[group],
-                                                  logits);
-              drop_keys_from(candidates[row] - State::first_key(group), logits);
-          AK_UNROLL for (const float logit : logits) {
-                const float slot =
-                    ak::min_number(ak::max_number(slot_of(logit, origins[row]), 0), kBins);
-                ak::add_to_counter(shared.slots[pair_of(row) - first_pair][int(slot)], 1);
-              }
-            }
-          });
+      products.only_score(tile(block), tile(block + 1), [&](const auto& scores, const auto& steps) {
+        float logits[kRows][kGroups][kGroup];
+        if (steps.is_marked()) {
+          state.template find_logits_apart<kOffset>(0, scores, steps, logits);
+        } else {
+          AK_UNROLL for (int i = 0; i < kRows * kGroups; ++i) {
+            const int row = i % kRows, g = i / kRows;
+            state.template find_logits<kOffset>(row, scores[row][g], steps.keys[g], logits[row][g]);
+          }
+        }
+        AK_UNROLL for (int i = 0; i < kRows * kGroups; ++i) {
+          const int row = i % kRows;
+          const float highest = routed[row] ? 0 : kBins;
+          AK_UNROLL for (const float logit : logits[row][i / kRows]) {
+            const float slot = ak::clamp(slot_of(logit, origins[row]), 0, highest);
+            ak::add_to_counter(shared.slots[pair_of(row) - first_pair][int(slot)], 1);
+          }
+        }
+      });
     }
   }
   products.end();
@@ -133,11 +137,13 @@ AK_DEVICE void score_tokens(const Args& args) {
       return (head * pairs + pair_of(row)) * args.slices + slice;
     };
     AK_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Tail tail = {state.softmax[row].unit, state.softmax[row].whole_total() * (1.0f / 255)};
+      const auto& own = state.softmax[row / State::kTileRows];
+      const Tail tail = {ak::WeightMma::from_owner(own.peak, row % State::kTileRows),
+                         ak::WeightMma::from_owner(own.true_mass(), row % State::kTileRows)};
       if (pair_of(row) < pairs && lane_of_query() == 0)
         ak::store(args.slice_tails + 2 * part_of(row), tail);
     }
-    state.finish(args.v_scales + head * kWidth, [&](int row, int run, const auto& values) {
+    state.finish(args.v_factors + head * kWidth, [&](int row, int run, const auto& values) {
       if (pair_of(row) >= pairs) return;
       ak::store(args.slice_means + part_of(row) * kWidth + State::channel(run),
                 ak::pack<ak::Dtype::float32>(values));

@@ -80,8 +80,9 @@ def _rehearse(shape: Shape, dtype: torch.dtype) -> float:
     heads, tokens, head_dim = shape
     x, place = torch.empty(1, tokens, heads, head_dim, dtype=dtype), host_placement.get()
     assert place is not None
+    x[:, :BLOCK].normal_()  # zeros would take the path for outliers
     pipeline = _Rehearsal(place, -1, (tokens, tokens, head_dim), Settings(head_dim**-0.5), None)
-    pipeline.attend(pipeline.prepare_whole(x, x, x), torch.empty_like(x), None, None)
+    pipeline.attend(pipeline.prepare_whole(x, x, x, None), torch.empty_like(x), None, None)
     return _operations(*shape)
 
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from archkiln.integrations.comfy.constraints import Case, Op, require
 from archkiln.ops import sol_arguments
-from archkiln.ops.attention_operands import half_type
 from archkiln.ops.sol_attention import sol_attn
 from archkiln.ops.svdquant import quantize_svdquant_w4a4, scaled_mm_svdquant_w4a4
 from archkiln.ops.tensors import check_matrix, check_vector, row_shape
@@ -79,7 +78,7 @@ def _sol_case(
     )
     return op, {
         "batch": batch, "heads": heads, "queries": queries, "keys": k.shape[1],
-        "head_dim": head_dim, "dtype": half_type(q.dtype),
+        "head_dim": head_dim, "dtype": q.dtype,
     }  # fmt: skip
 
 
