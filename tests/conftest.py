@@ -3,7 +3,7 @@ import torch
 
 pytest.register_assert_rewrite("support", "archkiln.checks")
 
-from support.machines import EMULATED, Machine, open_machine  # noqa: E402
+from support.machines import EMULATED, open_machine  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -23,11 +23,8 @@ def machine(request):
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu", *EMULATED])
 def anywhere(request):
     """As `machine`, and also the CPU reference."""
-    if request.param == "cpu":
-        yield Machine("cpu", "cpu")
-    else:
-        with open_machine(request.param) as opened:
-            yield opened
+    with open_machine(request.param) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from support.machines import Machine, open_machine
+from support.machines import open_machine
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "gfx1201"])
@@ -13,8 +13,5 @@ def kernels(request):
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu", "gfx1201"])
 def somewhere(request):
     """As `kernels`, and also the CPU reference."""
-    if request.param == "cpu":
-        yield Machine("cpu", "cpu")
-    else:
-        with open_machine(request.param) as opened:
-            yield opened
+    with open_machine(request.param) as opened:
+        yield opened

@@ -1,5 +1,7 @@
 """The places where tests run kernels."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from archkiln.checks import machine
@@ -13,6 +15,9 @@ EMULATED = [target["name"] for target in MANIFEST.targets if target["backend"] =
 
 
 def open_machine(name):
+    """`name` may also be "cpu", for the reference."""
+    if name == "cpu":
+        return nullcontext(Machine("cpu", "cpu"))
     if name == "gpu" and gpu_target() is None:
         pytest.skip("needs a GPU, and torch sees none")
     return machine.open_machine(name)

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from safetensors.torch import load_file, save_file
 
-from archkiln.bench.quality import MODEL, reference_prose
+from archkiln.bench.activations import recording_model, run_on_prose
 
 # Blocks 11 and 28 make and remove the massive activations of the first token.
 LINEARS = [
@@ -29,30 +29,15 @@ TOKENS = 256
 def captured():
     if path := os.environ.get("ARCHKILN_TEST_REAL"):
         return load_file(path)
-    import transformers
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
     tensors = {}
-
-    def attend(module, q, k, v, *rest, **options):
-        if module.layer_idx in ATTENTIONS:
-            tensors.update(
-                {f"{module.layer_idx}.{n}": t for n, t in zip("qkv", (q, k, v), strict=True)}
-            )
-        return sdpa_attention_forward(module, q, k, v, *rest, **options)
-
-    transformers.AttentionInterface.register("capturing", attend)
-    model = transformers.AutoModel.from_pretrained(
-        MODEL, dtype=torch.float32, attn_implementation="capturing"
-    )
+    model = recording_model(ATTENTIONS, tensors)
     for name in LINEARS:
         layer = model.layers.get_submodule(name)
         tensors[f"{name}.weight"] = layer.weight
         layer.register_forward_pre_hook(
             lambda _, x, key=f"{name}.x": tensors.update({key: x[0][0]})
         )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model(**tokenizer(reference_prose(0), return_tensors="pt", truncation=True, max_length=TOKENS))
+    run_on_prose(model, TOKENS)
     return {key: tensor.bfloat16().contiguous() for key, tensor in tensors.items()}
 
 

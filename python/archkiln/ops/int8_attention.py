@@ -158,7 +158,7 @@ def key_shapes(
     *heads, blocks = *tiles[:2], tiles[2] * reference.TILE // BLOCK
     return [
         ((batch, kv_heads, 2, width), torch.float32),
-        ((*heads, blocks, BLOCK * (2 * width + 8)), torch.int8),
+        ((*heads, blocks, reference.block_bytes(width)), torch.int8),
         ((*heads, blocks if may_refine else 0, BLOCK * width), torch.int8),
     ]
 

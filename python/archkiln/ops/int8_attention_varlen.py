@@ -40,6 +40,10 @@ def int8_attention_varlen(
     return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, is_causal)
 
 
+def _as_batch(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
 def _check(q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor) -> None:
     if q.ndim != 3 or 0 in q.shape[1:]:
         raise mismatch(_OP, "q", "[tokens, H, D], with H and D at least 1", q)
@@ -80,7 +84,7 @@ def _varlen(
     if not (batch and queries and keys):
         return q.new_zeros(q.shape)
 
-    q_read, k_read, v_read = (operands.readable(x.transpose(0, 1)[None]) for x in (q, k, v))
+    q_read, k_read, v_read = (operands.readable(_as_batch(x)) for x in (q, k, v))
     device, address, width = q.get_device(), place.address, width_for(head_dim)
     starts = cu_seqlens_q.int().contiguous(), cu_seqlens_k.int().contiguous()
     shapes = key_shapes(batch, kv_heads, (1, kv_heads, keys // TILE + batch + 1), width, is_causal)
@@ -110,11 +114,9 @@ def _on_cpu(
     out = q.new_zeros(q.shape)
     ranges = _ranges("cu_seqlens_q", q_starts, len(q)), _ranges("cu_seqlens_k", k_starts, len(k))
     for rows, columns in zip(*ranges, strict=True):
-        own = [x.transpose(0, 1)[None] for x in (q[rows], k[columns], v[columns])]
-        queries, keys = own[0].shape[2], own[1].shape[2]
+        own_q, own_k, own_v = map(_as_batch, (q[rows], k[columns], v[columns]))
+        queries, keys = own_q.shape[2], own_k.shape[2]
         if queries and keys:
             diagonal = keys - queries if causal else None
-            out[rows] = attention_on_cpu(own[0], own[1], own[2], scale, None, diagonal)[
-                0
-            ].transpose(0, 1)
+            _as_batch(out[rows]).copy_(attention_on_cpu(own_q, own_k, own_v, scale, None, diagonal))
     return out

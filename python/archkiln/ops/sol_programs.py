@@ -12,6 +12,7 @@ import archkiln.launch as launch
 from archkiln.ops.program import At, Layout, Program
 from archkiln.reference import sol as reference
 from archkiln.reference.attention import BLOCK
+from archkiln.reference.int8_attention import block_bytes
 from archkiln.reference.sol import BINS, LOG2E, Settings
 
 MOST_SLICES, _BLOCKS_TO_FILL_A_GPU = 16, 1024
@@ -40,11 +41,6 @@ class Sizes(NamedTuple):
     @property
     def pairs(self) -> int:
         return blocks_of(self.query_blocks, 2)
-
-    @property
-    def block_bytes(self) -> int:
-        """Of a block's keys, values and steps."""
-        return BLOCK * (2 * self.head_dim + 8)
 
     @property
     def row(self) -> int:
@@ -88,7 +84,7 @@ def kept_layout(sizes: Sizes, heads: int) -> Layout:
     layout.add("q_codes", heads, sizes.query_blocks, BLOCK * width, dtype=torch.int8)
     layout.add("q_scales", heads, sizes.query_blocks, BLOCK)
     layout.add("q_means", heads, sizes.query_blocks, width)
-    layout.add("blocks", heads, sizes.key_blocks, sizes.block_bytes, dtype=torch.int8)
+    layout.add("blocks", heads, sizes.key_blocks, block_bytes(width), dtype=torch.int8)
     layout.add("counts", heads, sizes.key_blocks)
     for name in ("k_means", "v_means", "maxima"):
         layout.add(name, heads, sizes.key_blocks, width)
@@ -125,9 +121,8 @@ class _Builder(Program):
             options |= {"codes": self.kept("blocks"), "centre": self.centre}
         self.prepare(k, view, self.sizes.key_blocks, role=launch.ROLE_KEY_ROWS, **options)
 
-    def prepare_values(self, v: At, view: View, pool: bool, quantize: bool, **options: Any) -> None:
-        if pool:
-            options |= {"means": self.kept("v_means"), "maxima": self.kept("maxima")}
+    def prepare_values(self, v: At, view: View, quantize: bool, **options: Any) -> None:
+        options |= {"means": self.kept("v_means"), "maxima": self.kept("maxima")}
         if quantize:
             options |= {"codes": self.kept("blocks"), "v_scales": self.v_scales}
             options["v_factors"] = self.kept("v_factors")
@@ -151,9 +146,9 @@ def preparing(sizes: Sizes, scale: float, q: View, k: View, v: View, bias_stride
     bias = {"key_bias": At("key_bias"), "key_bias_stride": bias_stride}
     program.prepare_keys(At("k"), k, pool=True, quantize=False, **bias)
     # A few tokens of each block show which channels stand out.
-    program.prepare_values(At("v"), v, pool=True, quantize=False, skipped=BLOCK - 8, **bias)
+    program.prepare_values(At("v"), v, quantize=False, skipped=BLOCK - 8, **bias)
     program.summarize(program.kept("token_mean"), program.v_scales, 1.0, 0.0)
-    program.prepare_values(At("v"), v, pool=True, quantize=True, **bias)
+    program.prepare_values(At("v"), v, quantize=True, **bias)
     program.prepare_keys(At("k"), k, pool=False, quantize=True, **bias)
     program.prepare_queries(At("q"), q, scale)
     return program
@@ -171,7 +166,7 @@ def preparing_chunk(
     if not measuring:
         program.prepare_queries(q, view, scale, norm_weight=At("q_norm"), **roped)
     program.prepare_keys(k, view, True, not measuring, norm_weight=At("k_norm"), **roped)
-    program.prepare_values(v, view, True, not measuring, first_block=first_block)
+    program.prepare_values(v, view, not measuring, first_block=first_block)
     return program
 
 
@@ -207,7 +202,7 @@ def work_layout(sizes: Sizes, heads: int, budget: int, coarse: bool, biased: boo
     layout.add("chosen", heads, sizes.key_blocks, padded, dtype=torch.int64)
     layout.add("slice_tails", *pairs, slices, 2)
     layout.add("slice_means", *pairs, slices, width)
-    layout.add("token_blocks", *pairs, budget // BLOCK, sizes.block_bytes, dtype=torch.int8)
+    layout.add("token_blocks", *pairs, budget // BLOCK, block_bytes(width), dtype=torch.int8)
     layout.add("token_counts", *pairs, dtype=torch.int32)
     if biased:
         layout.add("token_bias", *pairs, budget)

@@ -18,6 +18,11 @@ _LEAST_STEP = 1e-30
 _SIGNS = 0x6A09E667F3BC7888
 
 
+def block_bytes(width: int) -> int:
+    """Of a block's keys, values and steps."""
+    return BLOCK * (2 * width + 8)
+
+
 class Quantized(NamedTuple):
     q_codes: Tensor
     q_scales: Tensor
